@@ -1,0 +1,54 @@
+# Every target makes the virtual environment that it needs, and compiles only what changed.
+
+PYTHON ?= python3
+VENV := .venv
+# torch is kept apart, because coremltools imports it whenever it is installed.
+TORCH_VENV := .venv-torch
+BIN := $(VENV)/bin
+CXX_SOURCES = $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.c')
+BUILD_REQUIREMENTS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+
+export PATH := $(abspath $(BIN)):$(PATH)
+export ORT_DISABLE_TELEMETRY := 1
+export ORT_COREML_ZOO_PYTHON ?= $(abspath $(TORCH_VENV))/bin/python
+
+.PHONY: demo test lint zoo bench build
+.PRECIOUS: $(VENV)/.with-%
+
+demo: $(VENV)/.with-zoo build
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.with-test build
+	$(BIN)/pytest -n 2
+
+lint: $(VENV)/.with-lint build
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/python tools/tidy.py
+
+zoo: $(VENV)/.with-test $(TORCH_VENV)/.ready build
+	$(BIN)/pytest -m "not slow" tests/models
+
+bench: $(VENV)/.with-zoo $(TORCH_VENV)/.ready build
+	$(BIN)/python -m benchmarks $(ARGS)
+
+build: $(VENV)/.ready
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+# The build's tools are installed for good: in pip's temporary folders their paths would change every time.
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -c '$(BUILD_REQUIREMENTS)' > $(VENV)/build-requirements.txt
+	$(BIN)/pip install --quiet --upgrade --requirement $(VENV)/build-requirements.txt
+	touch $@
+
+$(VENV)/.with-%: $(VENV)/.ready | build
+	$(BIN)/pip install --quiet --no-build-isolation --editable '.[$*]'
+	touch $@
+
+$(TORCH_VENV)/.ready:
+	$(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/pip install --quiet torch==2.13.0 transformers onnx onnxscript
+	touch $@

@@ -1,0 +1,1 @@
+"""Benchmarks of the provider, and the models that they run."""
