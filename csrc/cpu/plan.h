@@ -1,0 +1,45 @@
+// A program made ready for the CPU: fused, with its weights packed and each value placed in one arena.
+#pragma once
+
+#include "cpu/step.h"
+
+namespace coreml_ep::cpu {
+
+// A context whose constants are folded by the CPU kernels.
+std::shared_ptr<mil::Context> make_context();
+
+struct StepTime {
+  std::string_view op;
+  int node;  // see Plan::node_name
+  mil::Type output;
+  int64_t flops;
+  double start, seconds;  // from the start of the run
+};
+
+struct RunOptions {
+  HostPool pool;
+  std::vector<StepTime>* profile = nullptr;
+};
+
+class Plan {
+ public:
+  Plan(mil::Program program, mil::Context& context, const Settings& settings = {});
+  ~Plan();
+
+  size_t arena_bytes() const;
+  const std::vector<mil::Type>& output_types() const;
+  int64_t flops() const;
+  std::string_view node_name(int node) const;
+
+  // One pointer per input and output of the program, noise included. It writes every output, also the
+  // constant and passed-through ones. `arena` comes from mil::allocate, and each concurrent run has its own.
+  // Errors name the ONNX node.
+  void run(std::span<const void* const> inputs, std::span<void* const> outputs, std::byte* arena,
+           const RunOptions& options = {}) const;
+
+ private:
+  struct Schedule;
+  std::unique_ptr<Schedule> schedule_;
+};
+
+}  // namespace coreml_ep::cpu

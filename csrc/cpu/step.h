@@ -1,0 +1,81 @@
+// What a CPU kernel is: a function that studies an op once and returns the step that runs it many times.
+// A step captures by value, because the program is gone when it runs, and it never allocates.
+#pragma once
+
+#include <functional>
+
+#include "cpu/threads.h"
+#include "mil/builder.h"
+
+namespace coreml_ep::cpu {
+
+using mil::DType;
+using mil::fail;
+using mil::Ints;
+using mil::Op;
+using mil::Shape;
+using mil::Value;
+using mil::Values;
+
+// Tensors are dense and row-major. They may be the host's, so kernels assume no alignment or slack.
+struct Call {
+  const void* const* inputs;  // one per operand; null for absent and packed ones
+  void* const* outputs;
+  std::byte* scratch;  // Step::scratch_bytes, aligned to 64 and followed by 64 readable bytes
+  const Threads& threads;
+
+  template <class T = float>
+  const T* in(size_t i) const {
+    return static_cast<const T*>(inputs[i]);
+  }
+  template <class T = float>
+  T* out(size_t i = 0) const {
+    return static_cast<T*>(outputs[i]);
+  }
+};
+
+struct Step {
+  std::function<void(const Call&)> run;
+  size_t scratch_bytes = 0;
+  // Bits by operand.
+  uint32_t packed = 0;     // constants that the step holds in its own form and does not read
+  uint32_t overwrite = 0;  // operands whose memory may serve as the first output, if sizes match
+  // Set if the output is just the first operand's bytes from this offset. The plan then may skip `run`.
+  std::optional<size_t> view = std::nullopt;
+  int64_t flops = 0;  // the arithmetic, if it is much more than the output's size
+};
+
+// What the session asks of the kernels.
+struct Settings {
+  bool round_fp16 = false;  // round wherever the program says fp16, as a device would; else compute in fp32
+  bool bfloat16 = false;    // matrix products may use bf16 operands
+  bool xnnpack = false;
+};
+
+// Kernels never see empty outputs, nor fp16 unless the op's domain is `any`.
+using Prepare = Step (*)(const Op& op);
+
+// Each file of kernels lists them in one of these at namespace scope.
+struct Kernels {
+  Kernels(std::initializer_list<std::pair<const mil::OpDef*, Prepare>> kernels);
+};
+Prepare find_kernel(const mil::OpDef& def);
+
+// Passes that prepare a program for the CPU, in this order. They may bring in ops of their own, and
+// they leave the program pruned. A pass returns at once if it has nothing to do: every new shape pays.
+enum class Stage : uint8_t {
+  quantized,   // compressed weights are still there for ops that can use them; afterwards they are expanded
+  layout,      // channels last
+  epilogues,   // what follows a matrix product or convolution joins it
+  views,       // transposes join the ops that can read through them
+  delegation,  // other libraries' kernels
+  chains,      // the remaining elementwise ops join each other
+};
+
+// Each pass has one of these at namespace scope. The program must be right without it.
+struct Pass {
+  using Function = void (*)(mil::Program& program, mil::Context& context, const Settings& settings);
+  Pass(Stage stage, std::string_view name, Function function);
+};
+
+}  // namespace coreml_ep::cpu

@@ -1,0 +1,88 @@
+// The bytes of a constant tensor, with an identity, so that work on a weight is done once for all shapes.
+// A large constant need not hold its bytes: it can remake them from its sources or from a packed form.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+namespace coreml_ep::mil {
+
+using Bytes = std::shared_ptr<const std::byte>;
+
+// Uninitialised, aligned to 64 bytes, and followed by 64 bytes that vector loads may read.
+std::shared_ptr<std::byte> allocate(size_t size);
+
+constexpr uint64_t mix(uint64_t seed, uint64_t value) {
+  seed = (seed ^ value) * 0x9e3779b97f4a7c15 + 0x632be59bd9b4e019;
+  seed = (seed ^ (seed >> 32)) * 0xd6e8feb86659fd93;
+  return seed ^ (seed >> 29);
+}
+uint64_t hash_bytes(const void* data, size_t size);
+
+class Constant;
+using ConstantRef = std::shared_ptr<Constant>;
+
+// Safe to use from several threads.
+class Constant : public std::enable_shared_from_this<Constant> {
+ public:
+  using Recipe = std::function<void(std::byte* out)>;
+  static constexpr size_t kSmall = 128;  // bytes; up to this size the content is the identity
+
+  static ConstantRef copy_of(const void* data, size_t size);
+  // Runs `recipe` whenever the bytes are wanted and nobody holds them. `id` must determine the content.
+  // `depth` counts the recipes that it runs in turn.
+  static ConstantRef deferred(uint64_t id, size_t size, Recipe recipe, int depth = 1);
+
+  Constant(uint64_t id, size_t size) : id_(id), size_(size) {}
+
+  uint64_t id() const { return id_; }
+  size_t size() const { return size_; }
+  int depth() const { return depth_; }
+  const std::byte* small_data() const { return size_ <= kSmall ? small_ : nullptr; }
+  Bytes bytes();  // valid while the result is held
+
+  // Something computed from this constant, such as a packing or a digest, made once for each `key`.
+  // `make` returns a shared_ptr<T>. The key must cover the kind of form and every shape it depends on.
+  template <class T, class Make>
+  std::shared_ptr<const T> form(uint64_t key, Make make) {
+    auto found = find_form(key);
+    return std::static_pointer_cast<const T>(found ? found : add_form(key, make()));
+  }
+  // Frees the raw bytes as soon as nobody holds them. `restore` undoes a packing that it keeps alive.
+  void release(Recipe restore);
+
+ private:
+  std::shared_ptr<const void> find_form(uint64_t key);
+  std::shared_ptr<const void> add_form(uint64_t key, std::shared_ptr<const void> form);
+
+  const uint64_t id_;
+  const size_t size_;
+  int depth_ = 0;
+  alignas(16) std::byte small_[kSmall];
+  std::mutex mutex_;
+  Bytes held_;
+  std::weak_ptr<const std::byte> lent_;
+  Recipe recipe_;
+  std::vector<std::pair<uint64_t, std::shared_ptr<const void>>> forms_;
+};
+
+// A partition's derived constants by identity. It keeps none alive: one that depends on a shape dies
+// with its programs, and one that every program uses lasts as long as any of them.
+class ConstantTable {
+ public:
+  ConstantRef find(uint64_t id);
+  void insert(const ConstantRef& constant);
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<uint64_t, std::weak_ptr<Constant>> entries_;
+  size_t sweep_at_ = 256;
+};
+
+}  // namespace coreml_ep::mil

@@ -1,0 +1,33 @@
+// Matrix products, and attention as one op so that its scores need never be stored.
+#pragma once
+
+#include "mil/op_def.h"
+
+namespace coreml_ep::mil {
+
+namespace detail {
+void matmul_type(const Op& op, OutputTypes& out);
+void linear_type(const Op& op, OutputTypes& out);
+void attention_type(const Op& op, OutputTypes& out);
+Values expand_attention(const Op& op);
+}  // namespace detail
+
+// Both operands have rank 2 or more. Their leading axes broadcast.
+inline constexpr Def<Value(Value x, Value y, bool transpose_x, bool transpose_y)> matmul{
+    "matmul", "x y transpose_x transpose_y", {Domain::numbers, detail::matmul_type}};
+// x [..., K], weight [N, K], bias [N]. Builders emit matmul and add, which need no transposed weight.
+inline constexpr Def<Value(Value x, Value weight, Value bias)> linear{
+    "linear", "x weight bias?", {Domain::floats, detail::linear_type}};
+
+// softmax(scale * query · keyᵀ + mask) · value, for query [B, H, S, D], key [B, G, T, D] and value
+// [B, G, T, E], where each of the G heads serves H / G adjacent query heads. The mask has rank 4 and
+// broadcasts to [B, H, S, T]. With `causal`, query i sees the keys up to i + causal_offset, which is >= 0.
+inline constexpr Def<Value(Value query, Value key, Value value, Value mask, double scale, bool causal,
+                           int64_t causal_offset)>
+    attention{"attention",
+              "query key value mask? scale causal causal_offset",
+              {Domain::floats, detail::attention_type, nullptr, detail::expand_attention}};
+
+Value dot(Value x, Value y);  // NumPy's matmul, which also takes vectors
+
+}  // namespace coreml_ep::mil
