@@ -1,0 +1,60 @@
+// The Core ML side of a run. For each partition and shape it decides whether Core ML (or the Simulator) or
+// the CPU back end serves a run, and records why. Everything here may be called from several threads.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "mil/builder.h"
+
+namespace coreml_ep::runtime {
+
+// Every provider option by its key, in canonical spelling, with flags as "0" or "1". Backend is "CoreML" or
+// "Simulator". Target and ModelCacheDirectory are empty or absent unless the user gave them.
+using OptionValues = std::map<std::string, std::string>;
+
+// The callbacks below run only inside the call that receives them, on the calling thread.
+using BuildProgram = std::function<mil::Program()>;  // the same program as the CPU plan was made from
+using RunOnCpu = std::function<void(std::span<const void* const> inputs, std::span<void* const> outputs)>;
+
+// Whether Backend=Auto means Core ML: this is a Mac, and a host that can predict has been installed.
+bool has_core_ml();
+// Raises a Python warning, if there is a Python. Never call it while holding a mutex.
+void warn_in_host(const std::string& message);
+
+class AcceleratedShape {
+ public:
+  virtual ~AcceleratedShape() = default;
+
+  // Call at session creation if the model fixes this shape. It compiles as CompileMode says.
+  virtual void prepare(const BuildProgram& build) = 0;
+  // Writes every output. The pointers are as for cpu::Plan::run. Returns false if the CPU back end served.
+  // It throws the CPU back end's errors, and under CPUFallback=0 the reason why Core ML cannot serve.
+  virtual bool run(std::span<const void* const> inputs, std::span<void* const> outputs,
+                   const BuildProgram& build, const RunOnCpu& run_on_cpu) = 0;
+  // A JSON object with the fields of ProgramStatus in coreml/status.py.
+  virtual std::string status() const = 0;
+};
+
+class AcceleratedPartition {
+ public:
+  virtual ~AcceleratedPartition() = default;
+  // Cheap. Keep the result with the shape's plan; dropping it unloads the program and cancels its compile.
+  virtual std::shared_ptr<AcceleratedShape> add_shape() = 0;
+};
+
+// One per session. These objects may enter Python when called or destroyed: hold no mutex then.
+class Accelerator {
+ public:
+  // Fails, naming the remedy, if the back end is absent.
+  static std::shared_ptr<Accelerator> create(const OptionValues& options);
+  virtual ~Accelerator() = default;
+
+  virtual std::shared_ptr<AcceleratedPartition> add_partition(std::shared_ptr<mil::Context> context) = 0;
+  // Returns whether the session's pending compiles ended in time. A negative timeout means none.
+  virtual bool wait_for_compiles(double timeout_seconds) = 0;
+  // A JSON object with the fields of SessionStatus in coreml/status.py.
+  virtual std::string status() const = 0;
+};
+
+}  // namespace coreml_ep::runtime

@@ -1,0 +1,82 @@
+"""What the Core ML side contributes to a report. Importing this does not import coremltools."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+State = Literal["cold", "compiling", "loaded", "failed", "rejected", "folded"]
+Verdict = Literal["unchecked", "passed", "inconclusive", "failed"]
+
+
+class CoreMLWarning(RuntimeWarning):
+    """The results are right, but something did not run as the options asked."""
+
+
+@dataclass(frozen=True)
+class PlannedOp:
+    """Where Core ML means to run one op."""
+
+    node: str
+    op: str
+    device: str
+    cost: float  # its share of the program's estimated cost
+
+
+@dataclass(frozen=True)
+class ComputePlan:
+    """Core ML's plan for one program, or the reason why there is none."""
+
+    ops: tuple[PlannedOp, ...] = ()
+    unavailable: str | None = None
+
+    @property
+    def totals(self) -> dict[str, float]:
+        """Each device's share of the cost, largest first."""
+        totals: dict[str, float] = {}
+        for op in self.ops:
+            totals[op.device] = totals.get(op.device, 0.0) + op.cost
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> ComputePlan:
+        return cls(tuple(PlannedOp(**op) for op in data["ops"]), data["unavailable"])
+
+    def __str__(self) -> str:
+        if self.unavailable:
+            return f"No compute plan is available: {self.unavailable}"
+        lines = [f"{op.cost:7.2%}  {op.device:<12}  {op.node} ({op.op})" for op in self.ops]
+        lines.append("Total: " + ", ".join(f"{device} {cost:.1%}" for device, cost in self.totals.items()))
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class ProgramStatus:
+    """The Core ML program of one partition and shape."""
+
+    state: State = "cold"  # "folded": nothing is left to compute, which is not a fallback
+    runs: int = 0  # that this program served
+    seconds: float = 0.0  # that those took
+    fallbacks: dict[str, int] = field(default_factory=dict)  # runs that the CPU back end served, by cause
+    verdict: Verdict = "unchecked"
+    error: float | None = None  # of the first result, relative to the largest output
+    compile_seconds: float = 0.0
+    cached: bool = False
+    package: str | None = None
+    compute_plan: ComputePlan | None = None
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> ProgramStatus:
+        plan = data.get("compute_plan")
+        return cls(**{**data, "compute_plan": ComputePlan.from_dict(plan) if plan else None})
+
+
+@dataclass(frozen=True)
+class SessionStatus:
+    """What the options came to on this machine."""
+
+    target: str
+    precision: str
+    cache_directory: str
+    ignored_options: dict[str, str]  # why each had no effect
+    warnings: list[str]
