@@ -1,0 +1,169 @@
+// A tile is 6 rows by 4 vectors where there are 32 registers, and 6 by 2 where there are 16: the sums, one
+// row of the panel and one broadcast fill the register file. The left operand is read in place, never packed:
+// six rows fit an 8-way cache even when their stride is a power of two.
+#include "cpu/kernels/gemm.h"
+
+#include "cpu/kernels/unroll.h"
+
+namespace coreml_ep::cpu {
+namespace {
+
+constexpr int kPanelVectors = kRegisters / 8;
+constexpr int kLine = 16;  // floats in a cache line
+
+// Narrow panels leave room for more rows, which they need to hide the latency of a multiply-add.
+constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : 8; }
+
+// The share of the upcoming weights that one tile fetches into the second-level cache.
+struct Lookahead {
+  const char* from;
+  int64_t step;  // bytes for each row of the panel
+};
+
+template <int kRows, int kVectors>
+HWY_INLINE void finish(const PanelProduct& p, int64_t row, Vec (&sums)[kRows][kVectors]) {
+  const int64_t last = p.columns - (kVectors - 1) * kLanes;
+  const auto width = [&](int v) COREML_EP_INLINE { return v == kVectors - 1 ? last : kLanes; };
+  const auto by_column = [&](const float* values, auto combine) COREML_EP_INLINE {
+    unroll<kVectors>([&](int v) COREML_EP_INLINE {
+      const Vec value = load(values + v * kLanes, width(v));
+      unroll<kRows>([&](int r) COREML_EP_INLINE { sums[r][v] = combine(sums[r][v], value); });
+    });
+  };
+  const auto each = [&](auto body) COREML_EP_INLINE {
+    unroll<kRows>([&](int r) COREML_EP_INLINE {
+      unroll<kVectors>([&](int v) COREML_EP_INLINE { body(sums[r][v], r, v); });
+    });
+  };
+  if (p.alpha != 1) each([&](Vec& sum, int, int) COREML_EP_INLINE { sum = hn::Mul(sum, splat(p.alpha)); });
+  if (p.scale) by_column(p.scale, [](Vec x, Vec y) COREML_EP_INLINE { return hn::Mul(x, y); });
+  if (p.bias) by_column(p.bias, [](Vec x, Vec y) COREML_EP_INLINE { return hn::Add(x, y); });
+  if (p.residual) {
+    const int64_t stride = p.residual_stride;
+    const float* residual = p.residual + row * stride;
+    each([&](Vec& sum, int r, int v)
+             COREML_EP_INLINE { sum = hn::Add(sum, load(residual + r * stride + v * kLanes, width(v))); });
+  }
+  if (p.clamp) {
+    const Vec low = splat(p.low), high = splat(p.high);
+    each([&](Vec& sum, int, int) COREML_EP_INLINE { sum = clamp(sum, low, high); });
+  }
+  const int64_t stride = p.c_stride;
+  float* c = p.c + row * stride;
+  each([&](Vec& sum, int r, int v) COREML_EP_INLINE { store(sum, c + r * stride + v * kLanes, width(v)); });
+}
+
+template <int kRows, int kVectors>
+HWY_NOINLINE void tile(const PanelProduct& p, int64_t row, Lookahead ahead) {
+  constexpr int kWidth = kVectors * kLanes;
+  Vec sums[kRows][kVectors];
+  const float* rows[kRows];
+  unroll<kRows>([&](int r) COREML_EP_INLINE {
+    rows[r] = p.a + (p.row_offsets ? p.row_offsets[row + r] : (row + r) * p.a_stride);
+    unroll<kVectors>([&](int v) COREML_EP_INLINE { sums[r][v] = hn::Zero(kF); });
+    unroll<(kWidth + kLine - 1) / kLine>([&](int line) COREML_EP_INLINE {
+      __builtin_prefetch(p.c + (row + r) * p.c_stride + line * kLine, 1, 2);
+      if (p.residual) __builtin_prefetch(p.residual + (row + r) * p.residual_stride + line * kLine, 0, 2);
+    });
+  });
+  const float* b = p.b;
+  for (int64_t tap = 0; tap < p.taps; ++tap) {
+    const int64_t end = p.tap_offsets[tap] + p.depth;
+#pragma GCC unroll 2
+    for (int64_t k = p.tap_offsets[tap]; k != end; ++k, b += kWidth, ahead.from += ahead.step) {
+      __builtin_prefetch(ahead.from, 0, 2);
+      Vec weights[kVectors];
+      unroll<kVectors>([&](int v) COREML_EP_INLINE {
+        weights[v] = hn::Load(kF, b + v * kLanes);
+#ifdef PFD
+        if (v * kLanes % kLine == 0) __builtin_prefetch(b + v * kLanes + PFD, 0, 3);
+#endif
+      });
+      unroll<kRows>([&](int r) COREML_EP_INLINE {
+        const Vec x = splat(rows[r][k]);
+        unroll<kVectors>([&](int v) COREML_EP_INLINE { sums[r][v] = hn::MulAdd(x, weights[v], sums[r][v]); });
+      });
+    }
+  }
+  finish(p, row, sums);
+}
+
+template <int kVectors, int kRows = tile_rows(kVectors)>
+HWY_INLINE void tile_of(int64_t rows, const PanelProduct& p, int64_t row, Lookahead ahead) {
+  if (rows == kRows) return tile<kRows, kVectors>(p, row, ahead);
+  if constexpr (kRows > 1) tile_of<kVectors, kRows - 1>(rows, p, row, ahead);
+}
+
+template <int kVectors = kPanelVectors>
+void multiply(const PanelProduct& p) {
+  if constexpr (kVectors > 1) {
+    if (p.columns <= (kVectors - 1) * kLanes) return multiply<kVectors - 1>(p);
+  }
+  constexpr int64_t kRows = tile_rows(kVectors), kRowBytes = kVectors * kLanes * sizeof(float);
+  const int64_t tiles = (p.rows + kRows - 1) / kRows;
+  Lookahead ahead{reinterpret_cast<const char*>(p.upcoming ? p.upcoming : p.b),
+                  p.upcoming ? (kRowBytes + tiles - 1) / tiles : 0};
+  for (int64_t row = 0; row < p.rows;) {
+    // The last two tiles share their rows evenly, since a very short tile waits for its loads.
+    const int64_t left = p.rows - row;
+    const int64_t rows = left <= kRows ? left : left < 2 * kRows ? (left + 1) / 2 : kRows;
+    tile_of<kVectors>(rows, p, row, ahead);
+    ahead.from += ahead.step * p.taps * p.depth;
+    row += rows;
+  }
+}
+
+// Interleaving the two halves of a square log2(kLanes) times transposes it.
+HWY_INLINE void transpose(Vec (&square)[kLanes]) {
+  unroll<hwy::CeilLog2(kLanes)>([&](int) COREML_EP_INLINE {
+    Vec mixed[kLanes];
+    unroll<kLanes / 2>([&](int i) COREML_EP_INLINE {
+      mixed[2 * i] = hn::InterleaveWholeLower(kF, square[i], square[i + kLanes / 2]);
+      mixed[2 * i + 1] = hn::InterleaveWholeUpper(kF, square[i], square[i + kLanes / 2]);
+    });
+    unroll<kLanes>([&](int i) COREML_EP_INLINE { square[i] = mixed[i]; });
+  });
+}
+
+void pack(const float* b, int64_t k_stride, int64_t n_stride, int64_t depth, int64_t columns, float* out) {
+  const int64_t width = (columns + kLanes - 1) / kLanes * kLanes;
+  if (n_stride == 1) {
+    for (int64_t k = 0; k < depth; ++k, b += k_stride, out += width) {
+      for_vectors(columns, [&](int64_t n, int64_t count) { store(load(b + n, count), out + n); });
+    }
+    return;
+  }
+  for (int64_t n = 0; n < columns; n += kLanes) {
+    for_vectors(depth, [&](int64_t k, int64_t count) COREML_EP_INLINE {
+      Vec square[kLanes];
+      unroll<kLanes>([&](int i) COREML_EP_INLINE {
+        square[i] = n + i < columns ? load(b + (n + i) * n_stride + k, count) : hn::Zero(kF);
+      });
+      transpose(square);
+      unroll<kLanes>([&](int i) COREML_EP_INLINE {
+        if (i < count) store(square[i], out + (k + i) * width + n);
+      });
+    });
+  }
+}
+
+void add_scaled(float weight, const float* x, int64_t x_step, float* out, int64_t out_step, int64_t count) {
+  if (x_step != 1 || out_step != 1) {
+    for (int64_t i = 0; i < count; ++i) out[i * out_step] += weight * x[i * x_step];
+    return;
+  }
+  for_vectors(count, [&](int64_t i, int64_t n) {
+    store(hn::MulAdd(splat(weight), load(x + i, n), load(out + i, n)), out + i, n);
+  });
+}
+
+}  // namespace
+
+template <>
+const GemmKernels& table_for<GemmKernels, kIsa>() {
+  static constexpr GemmKernels table{
+      kLanes, kPanelVectors * kLanes, tile_rows(kPanelVectors), multiply<>, pack, add_scaled};
+  return table;
+}
+
+}  // namespace coreml_ep::cpu

@@ -1,0 +1,51 @@
+// The geometry of a window that slides over up to three spatial axes, shared by convolutions and pools.
+// Missing axes stand in front with size 1, so every kernel is written once, for three.
+#pragma once
+
+#include "cpu/step.h"
+
+namespace coreml_ep::cpu {
+
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
+struct WindowAxis {
+  int64_t in = 1, out = 1, kernel = 1, stride = 1, dilation = 1, pad = 0;  // `pad` is before
+
+  int64_t source(int64_t position, int64_t tap) const { return position * stride + tap * dilation - pad; }
+  int64_t extent() const { return (kernel - 1) * dilation + 1; }
+  // The taps of one position, and the positions of one tap, that fall inside the input.
+  Range taps_inside(int64_t position) const { return inside(source(position, 0), dilation, kernel); }
+  Range positions_inside(int64_t tap) const { return inside(source(0, tap), stride, out); }
+
+ private:
+  Range inside(int64_t first, int64_t step, int64_t count) const;
+};
+
+struct Window {
+  WindowAxis depth, height, width;
+
+  // From the spatial sizes, and the strides, padding and any dilations of `op`.
+  Window(const Op& op, const Shape& in, const Shape& out, const Shape& kernel);
+
+  int64_t in_count() const { return depth.in * height.in * width.in; }
+  int64_t out_count() const { return depth.out * height.out * width.out; }
+  int64_t out_lines() const { return depth.out * height.out; }
+  int64_t taps() const { return depth.kernel * height.kernel * width.kernel; }
+
+  // Calls visit(input line, line of the kernel) for each line of the input under output line `line`.
+  template <class Visit>
+  void for_lines(int64_t line, const Visit& visit) const {
+    const int64_t z = line / height.out, y = line % height.out;
+    const Range planes = depth.taps_inside(z), rows = height.taps_inside(y);
+    for (int64_t i = planes.begin; i < planes.end; ++i) {
+      for (int64_t j = rows.begin; j < rows.end; ++j) {
+        visit(depth.source(z, i) * height.in + height.source(y, j), i * height.kernel + j);
+      }
+    }
+  }
+};
+
+}  // namespace coreml_ep::cpu
