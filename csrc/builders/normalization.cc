@@ -137,9 +137,10 @@ Emitter lp_normalization(Node& node) {
 
 Emitter mean_variance_normalization(Node& node) {
   const Ints axes = node.find<Ints>("axes").value_or(Ints{0, 2, 3});
+  const double epsilon = node.real("epsilon", 1e-9F);
   return [=](Builder&, Inputs in) {
     const Moments m = moments(in[0], axes);
-    return mil::cast((wide(in[0]) - m.mean) / (mil::sqrt(m.variance) + 1e-9), in[0].dtype());
+    return mil::cast((wide(in[0]) - m.mean) / (mil::sqrt(m.variance) + epsilon), in[0].dtype());
   };
 }
 

@@ -1,5 +1,6 @@
 #include "builders/window.h"
 
+#include "builders/choice.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/tensor.h"
 
@@ -20,17 +21,8 @@ Ints checked(std::string_view name, const Ints& values, size_t count, int64_t le
 }  // namespace
 
 WindowAttributes::WindowAttributes(Node& node)
-    : written_{node.ints("kernel_shape"), node.ints("strides"), node.ints("pads"), node.ints("dilations")} {
-  const std::string mode = node.text("auto_pad", "NOTSET");
-  if (mode == "VALID") {
-    auto_pad_ = AutoPad::valid;
-  } else if (mode == "SAME_UPPER") {
-    auto_pad_ = AutoPad::same_upper;
-  } else if (mode == "SAME_LOWER") {
-    auto_pad_ = AutoPad::same_lower;
-  } else if (mode != "NOTSET" && !mode.empty()) {
-    node.refuse("its auto_pad, ", mode, ", is unknown");
-  }
+    : written_{node.ints("kernel_shape"), node.ints("strides"), node.ints("pads"), node.ints("dilations")},
+      auto_pad_(choice<AutoPad>(node, "auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"})) {
   const auto& declared = node.input(0).shape;
   if (written_.kernel.size() > 3 || (declared && declared->size() > 5)) {
     node.refuse("Core ML slides windows over at most three axes");

@@ -21,7 +21,6 @@ class WindowAttributes {
 
   explicit WindowAttributes(Node& node);
 
-  AutoPad auto_pad() const { return auto_pad_; }
   bool pads_to_same() const { return auto_pad_ == AutoPad::same_upper || auto_pad_ == AutoPad::same_lower; }
   const Ints& kernel_shape() const { return written_.kernel; }
 
@@ -33,7 +32,7 @@ class WindowAttributes {
 
  private:
   Window written_;  // with `pad` in ONNX's order
-  AutoPad auto_pad_ = AutoPad::none;
+  AutoPad auto_pad_;
 };
 
 // What Conv shares with its quantised and fused relatives.
