@@ -1,0 +1,167 @@
+// Gives single ops the form that Core ML accepts, computes correctly and runs best.
+// The rule numbers are those of docs/coreml-rules.md.
+#include <cmath>
+#include <unordered_set>
+
+#include "coreml/passes.h"
+#include "mil/ops/convolution.h"
+#include "mil/ops/linear.h"
+#include "mil/ops/reduction.h"
+#include "mil/ops/tensor.h"
+
+namespace coreml_ep::coreml {
+namespace {
+
+constexpr double kSmallestHalf = 0x1p-24, kSmallestNormalHalf = 0x1p-14;
+constexpr int64_t kMaxLinearRank = 3;
+
+// O15: floats only, and reflect and replicate only on the last two axes, by no more than their size.
+bool is_legal_pad(const Op& op) {
+  const Value x = op[0];
+  if (!mil::is_float(x.dtype()) || x.rank() > kMaxRank) return false;
+  if (op.text("mode") == "constant") return true;
+  const Ints pad = op.ints("pad");
+  for (int64_t i = 0; i < std::ssize(pad); ++i) {
+    if (pad[i] > (i / 2 < x.rank() - 2 ? 0 : x.dim(i / 2))) return false;
+  }
+  return true;
+}
+
+Value pad_by_concat(Value x, int64_t axis, int64_t before, int64_t after, double fill) {
+  const auto border = [&](int64_t size) {
+    Shape shape = x.shape();
+    shape[axis] = size;
+    return mil::full(mil::like(x, fill), shape);
+  };
+  return mil::concat({border(before), x, border(after)}, axis);
+}
+
+Value pad_by_gather(Value x, int64_t axis, int64_t before, int64_t after, bool reflect) {
+  const int64_t last = x.dim(axis) - 1;
+  Ints sources = mil::iota(-before, last + 1 + after);
+  for (int64_t& i : sources)
+    i = reflect ? last - std::abs(last - std::abs(i)) : std::clamp<int64_t>(i, 0, last);
+  return mil::gather(x, x.builder().ints(sources, DType::int32), axis);
+}
+
+Value pad_axis_by_axis(const Op& op, Value x) {
+  const Ints pad = op.ints("pad");
+  const std::string_view mode = op.text("mode");
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    const int64_t before = pad[2 * axis], after = pad[2 * axis + 1];
+    if (before + after == 0) continue;
+    x = mode == "constant" ? pad_by_concat(x, axis, before, after, op.param("constant_val").real)
+                           : pad_by_gather(x, axis, before, after, mode == "reflect");
+  }
+  return x;
+}
+
+// O9: half of a tie is never a tie, so this does not depend on how the device breaks them.
+Value round_to_even(Value x) {
+  const Value nearest = mil::round(x);
+  return mil::select(mil::equal(mil::abs(x - nearest), mil::like(x, 0.5)), mil::round(x * 0.5) * 2.0,
+                     nearest);
+}
+
+bool is_all_twos(Value x) {
+  return x.constant() && std::ranges::all_of(x.reals(), [](double element) { return element == 2; });
+}
+
+// O7. Unlike exp(y ln 2), these are exact for whole exponents.
+Value power_of_two(Value twos, Value y) {
+  return mil::is_float(y.dtype()) ? mil::pow(twos * 0.25, -y) : mil::abs(mil::pow(-twos, y));
+}
+
+// P4: the Neural Engine's own softplus falls to 0 above about 10.4.
+Value stable_softplus(Value x) { return mil::relu(x) + mil::log(mil::exp(-mil::abs(x)) + 1.0); }
+
+// P6: squares overflow fp16 from 256 and vanish below 2e-4, so x and epsilon are first scaled to at most 1.
+Value stable_rms_norm(const Op& op, Value x, Value gamma) {
+  const double root = std::sqrt(op.param("epsilon").real);
+  const Ints axes = op.ints("axes");
+  const Value scale = mil::maximum(mil::reduce_max(mil::abs(x), axes, true),
+                                   mil::like(x, std::max(root, kSmallestNormalHalf)));
+  const Value scaled = x / scale, floor = root / scale;
+  const Value y = scaled * mil::rsqrt(mil::reduce_mean(scaled * scaled, axes, true) + floor * floor);
+  return gamma ? y * gamma : y;
+}
+
+// S6: gamma and beta must be constants. P2: epsilon must not round to 0.
+Value legal_layer_norm(const Op& op, Value x, Value gamma, Value beta) {
+  const bool inner_gamma = !gamma || gamma.constant(), inner_beta = !beta || (inner_gamma && beta.constant());
+  double epsilon = op.param("epsilon").real;
+  if (x.dtype() == DType::fp16 && epsilon > 0) epsilon = std::max(epsilon, kSmallestHalf);
+  Value y = mil::layer_norm(x, inner_gamma ? gamma : Value(), inner_beta ? beta : Value(), op.ints("axes"),
+                            epsilon);
+  if (!inner_gamma) y = y * gamma;
+  return inner_beta ? y : y + beta;
+}
+
+// S6: the weight and the bias must be constants.
+Value legal_linear(Value x, Value weight, Value bias) {
+  if (bias && (!bias.constant() || !is_weight(weight))) return legal_linear(x, weight, {}) + bias;
+  Shape shape = x.shape();
+  shape.back() = weight.dim(0);
+  if (x.rank() > kMaxLinearRank || x.rank() == 1) x = mil::reshape(x, {x.count() / x.dim(-1), x.dim(-1)});
+  return mil::reshape(is_weight(weight) ? mil::linear(x, weight, bias) : mil::matmul(x, weight, false, true),
+                      shape);
+}
+
+// The constant that `add` applies to each row of `product`, if it is such a bias.
+Value bias_of(const Op* add, Value product) {
+  if (!add || !add->is(mil::add) || add->output().shape() != product.shape()) return {};
+  const Value other = (*add)[(*add)[0] == product ? 1 : 0];
+  const bool per_column =
+      other.rank() > 0 && other.dim(-1) == other.count() && other.count() == product.dim(-1);
+  return other.constant() && per_column ? other : Value();
+}
+
+class Forms {
+ public:
+  // Null for an op that is legal as it stands.
+  Value rewrite(const Op& op, Operands in) {
+    const bool half = op.output().dtype() == DType::fp16;
+    if (absorbed_.contains(&op)) return in[op[0].constant() ? 1 : 0];
+    if (op.is(mil::matmul)) return as_linear(op, in[0], in[1]);
+    if (op.is(mil::linear)) return legal_linear(in[0], in[1], in[2]);
+    if (is_any(op, mil::conv, mil::conv_transpose)) return legal_convolution(op, in);
+    if (op.is(mil::layer_norm)) return legal_layer_norm(op, in[0], in[1], in[2]);
+    if (op.is(mil::rms_norm)) return half ? stable_rms_norm(op, in[0], in[1]) : mil::expand_like(op, in)[0];
+    if (op.is(mil::softplus) && half) return stable_softplus(in[0]);
+    if (op.is(mil::round)) return round_to_even(in[0]);
+    if (op.is(mil::pow) && is_all_twos(in[0])) return power_of_two(in[0], in[1]);
+    if (op.is(mil::pad) && !is_legal_pad(op)) return pad_axis_by_axis(op, in[0]);
+    if (op.is(mil::gather) && in[0].rank() == kMaxRank && in[1].rank() == 0) {  // O12
+      return mil::reshape(mil::gather(in[0], mil::reshape(in[1], {1}), op.integer("axis")),
+                          op.output().shape());
+    }
+    return {};
+  }
+
+ private:
+  // Core ML lays out a linear's weight ahead of time, and fuses its bias. O6 rules out integers.
+  Value as_linear(const Op& op, Value x, Value y) {
+    if (!y.constant() || y.rank() != 2 || !mil::is_float(y.dtype()) || op.flag("transpose_x")) return {};
+    const Op* user = op.output().only_user();
+    Value bias = bias_of(user, op.output());
+    if (bias) {
+      absorbed_.insert(user);
+      bias = x.builder().constant({bias.dtype(), {bias.count()}}, bias.constant());
+    }
+    return legal_linear(x, op.flag("transpose_y") ? y : mil::transpose(y, {1, 0}), bias);
+  }
+
+  std::unordered_set<const Op*> absorbed_;  // additions that became a bias
+};
+
+}  // namespace
+
+Program rewrite_forms(const Program& program, mil::Context& context) {
+  Forms forms;
+  return mil::rewrite(program, context, {[&](const Op& op, Operands in) {
+                        const Value result = forms.rewrite(op, in);
+                        return result ? Values{result} : Values{};
+                      }});
+}
+
+}  // namespace coreml_ep::coreml

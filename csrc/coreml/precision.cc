@@ -1,0 +1,198 @@
+// Moves a program to fp16, the only type that the Neural Engine computes in. An op stays in fp32 if its
+// operands may not fit fp16 (found going forwards) or if its result must be exact (found going backwards).
+#include <cmath>
+
+#include "coreml/range.h"
+#include "mil/ops/convolution.h"
+#include "mil/ops/linear.h"
+#include "mil/ops/reduction.h"
+#include "mil/ops/tensor.h"
+
+namespace coreml_ep::coreml {
+namespace {
+
+constexpr double kLargestHalf = 65504, kSmallestNormalHalf = 0x1p-14;
+// Low enough that softmax gives 0, and high enough that a score and two masks still add up in fp16.
+constexpr double kMasked = -30000;
+
+// What is known about the size of a float value.
+enum class Size : uint8_t {
+  ordinary,
+  counted,  // made from integers and constants alone, such as positions and integer accumulations
+  extreme,  // may overflow or vanish in fp16
+};
+
+bool is_extreme(double magnitude) {
+  return std::isfinite(magnitude) &&
+         (magnitude > kLargestHalf || (magnitude > 0 && magnitude < kSmallestNormalHalf));
+}
+
+bool is_fp32(Value x) { return x && x.dtype() == DType::fp32; }
+
+// The ops that fp16 is for. An outer product is only a multiplication.
+bool is_heavy(const Op& op) {
+  if (op.is(mil::matmul)) return op[0].dim(op.flag("transpose_x") ? -2 : -1) > 1;
+  return is_any(op, mil::linear, mil::conv, mil::conv_transpose) || op.def->name == "lstm";
+}
+
+bool normalises(const Op& op) { return is_any(op, mil::softmax, mil::layer_norm, mil::rms_norm); }
+
+// Whether a result can be as large or small as the operands are.
+bool keeps_size(const Op& op) {
+  return moves_data(op) || is_reduction(op) || is_lookup(op) || (op.is(mil::matmul) && !is_heavy(op)) ||
+         is_any(op, mil::add, mil::sub, mil::mul, mil::real_div, mil::floor_div, mil::pow, mil::sqrt,
+                mil::abs, mil::floor, mil::ceil, mil::round, mil::minimum, mil::maximum, mil::clip,
+                mil::select, mil::relu, mil::pad, mil::cast, mil::upsample_nearest_neighbor);
+}
+
+bool applies_mask(const Op& op) { return is_any(op, mil::add, mil::select, mil::minimum, mil::maximum); }
+
+// A small error in the operand would become a large one, or log(softmax) would become -inf.
+bool needs_exact_operands(const Op& op) {
+  if (op.is(mil::cast)) return !mil::is_float(op.output().dtype());
+  return is_any(op, mil::floor, mil::ceil, mil::round, mil::floor_div, mil::log);
+}
+
+bool has_extreme_parameter(const Op& op) {
+  if (normalises(op)) return false;  // its epsilon is seen to by rewrite_forms
+  return std::ranges::any_of(op.params, [](const mil::Param& p) { return is_extreme(std::abs(p.real)); });
+}
+
+// Sums of squares, and products and running sums of many terms.
+bool grows(const Op& op) {
+  const bool squares = (op.is(mil::mul) && op[0] == op[1]) || (op.is(mil::pow) && op[1].scalar() == 2);
+  const Op* user = op.output().only_user();
+  return (squares && user && (is_reduction(*user) || user->is(mil::add))) ||
+         is_any(op, mil::reduce_prod, mil::cumsum);
+}
+
+// Builders give a missing bound as the largest float.
+bool is_unbounded(double bound) { return std::abs(bound) > 1e38; }
+
+bool is_one_sided_clip(const Op& op) {
+  if (!op.is(mil::clip)) return false;
+  const double low = op.real("alpha"), high = op.real("beta");
+  return is_unbounded(low) != is_unbounded(high) && !is_extreme(std::abs(is_unbounded(low) ? high : low));
+}
+
+class Precision {
+ public:
+  explicit Precision(const Program& program) : facts_(program.value_count()) {
+    for (const mil::Port& port : program.outputs) facts(port.value).only_scores = false;
+    for (size_t i = program.ops.size(); i-- > 0;) look_back(*program.ops[i]);
+    for (const Op* op : program.ops) look_ahead(*op);
+  }
+
+  // A value keeps the type that its producer gave it and is cast by its consumers, so casts never pair up.
+  Values rewrite(const Op& op, Operands operands) {
+    const Facts& result = facts(op.output());
+    const DType dtype = result.in_fp32 ? DType::fp32 : DType::fp16;
+    if (op.is(mil::cast)) {
+      const bool from_float = mil::is_float(op[0].dtype());
+      if (!is_fp32(op.output())) return {};
+      return {from_float ? operands[0] : mil::cast(operands[0], dtype)};
+    }
+    Values in = operands;
+    for (size_t i = 0; i < in.size(); ++i) {
+      if (!is_fp32(op[i])) continue;
+      if (result.masked && size_of(op[i]) != Size::ordinary) in[i] = saturate(in[i]);
+      in[i] = mil::cast(in[i], dtype);
+    }
+    if (is_one_sided_clip(op)) {
+      const double low = op.real("alpha"), high = op.real("beta");
+      return {is_unbounded(low) ? mil::minimum(in[0], mil::like(in[0], high))
+                                : mil::maximum(in[0], mil::like(in[0], low))};
+    }
+    return mil::emit_like(op, in);
+  }
+
+ private:
+  struct Facts {
+    Size size = Size::ordinary;
+    bool exact = false;       // a consumer needs it as fp32 would give it
+    bool only_scores = true;  // it reaches nothing but softmax, by way of masking and movement
+    bool in_fp32 = false;     // its producer stays in fp32
+    bool masked = false;      // its producer applies a mask to scores
+  };
+
+  static Value saturate(Value mask) { return mil::maximum(mask, mil::like(mask, kMasked)); }
+
+  Facts& facts(Value x) { return facts_[x.id()]; }
+
+  Size size_of(Value x) {
+    if (!is_fp32(x)) return Size::ordinary;
+    if (x.constant()) return is_extreme(range_of(x).magnitude()) ? Size::extreme : Size::ordinary;
+    return facts(x).size;
+  }
+
+  void look_back(const Op& op) {
+    const Facts result = facts(op.output());
+    const bool exact = needs_exact_operands(op) || (result.exact && !is_heavy(op) && !normalises(op));
+    const bool scores = op.is(mil::softmax) || (result.only_scores && (applies_mask(op) || moves_data(op)));
+    for (const Value x : op.inputs) {
+      if (!is_fp32(x)) continue;
+      facts(x).exact |= exact;
+      facts(x).only_scores &= scores;
+    }
+  }
+
+  struct Survey {
+    Size size = Size::ordinary;  // the greatest
+    bool has_activation = false;
+    bool has_vector = false;            // a computed operand has several elements
+    bool has_tiny_or_positive = false;  // an extreme constant that cannot be a mask
+  };
+
+  Survey survey(const Op& op) {
+    Survey operands;
+    for (const Value x : op.inputs) {
+      if (!x) continue;
+      const Size size = size_of(x);
+      operands.size = std::max(operands.size, size);
+      operands.has_vector |= !x.constant() && x.count() > 1;
+      operands.has_activation |= is_fp32(x) && !is_weight(x) && size == Size::ordinary;
+      if (x.constant() && size == Size::extreme) {
+        const Range range = range_of(x);
+        operands.has_tiny_or_positive |= range.low >= -kLargestHalf || range.high > kLargestHalf;
+      }
+    }
+    return operands;
+  }
+
+  void look_ahead(const Op& op) {
+    Facts& result = facts(op.output());
+    const Survey operands = survey(op);
+    Size size = operands.size;
+    if (op.is(mil::cast) && mil::is_integer(op[0].dtype())) size = Size::counted;
+    if (size == Size::counted && is_heavy(op)) size = Size::ordinary;  // such as an image that came as bytes
+    if (applies_mask(op) && result.only_scores && operands.has_activation && !operands.has_tiny_or_positive) {
+      result.masked = true;
+      size = Size::ordinary;
+    }
+    if (grows(op) || (has_extreme_parameter(op) && !is_one_sided_clip(op))) size = Size::extreme;
+
+    // Arithmetic on single numbers is free, and is where the scales of quantised models multiply.
+    const bool on_scalars = !operands.has_vector && !op.def->compressed && !moves_data(op) && !is_heavy(op);
+    result.in_fp32 = size != Size::ordinary || result.exact || needs_exact_operands(op) || on_scalars;
+
+    const bool divides_it_out = op.is(mil::real_div) && !op[1].constant() && size_of(op[1]) == Size::extreme;
+    const bool lasts = size == Size::extreme
+                           ? (keeps_size(op) || grows(op) || op.def->compressed) && !divides_it_out
+                           : keeps_size(op) && !operands.has_activation;
+    result.size = lasts ? size : Size::ordinary;
+  }
+
+  std::vector<Facts> facts_;  // by value
+};
+
+}  // namespace
+
+Program lower_precision(const Program& program, mil::Context& context) {
+  Precision precision(program);
+  return mil::rewrite(
+      program, context,
+      {.op = [&](const Op& op, Operands in) { return precision.rewrite(op, in); },
+       .output = [](const mil::Port& port, Value x) { return mil::cast(x, port.value.dtype()); }});
+}
+
+}  // namespace coreml_ep::coreml
