@@ -25,7 +25,7 @@ Value in_int32(const Op& op, Values in) {
 // MIL does not say whether 0.5 is true, or whether a narrowing cast wraps as ONNX's does.
 Value defined_cast(Value x, DType dtype) {
   if (dtype == DType::boolean && mil::is_float(x.dtype())) return mil::not_equal(x, mil::like(x, 0));
-  const Range limits = range_of(dtype);
+  const Range limits = limits_of(dtype);
   if (is_small_integer(dtype) && mil::is_integer(x.dtype()) && !range_of(x).within(limits)) {
     const double period = limits.high - limits.low + 1;
     x = mil::cast(x, DType::int32);

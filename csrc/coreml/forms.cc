@@ -6,6 +6,7 @@
 #include "coreml/passes.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/linear.h"
+#include "mil/ops/quantized.h"
 #include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
 
@@ -116,8 +117,19 @@ Value bias_of(const Op* add, Value product) {
   return other.constant() && per_column ? other : Value();
 }
 
+// quantize and dequantize take no scalar data (T6), and a single scale only as a scalar (W8).
+Value legal_conversion(const Op& op, Values in) {
+  if (in[1].count() > 1) return emit_on_axis(op, in, mil::wrap_axis(op.integer("axis"), in[0].rank()))[0];
+  if (in[0].rank() == 0) in[0] = mil::reshape(in[0], {1});
+  in[1] = mil::reshape(in[1], {});
+  if (in[2]) in[2] = mil::reshape(in[2], {});
+  return mil::reshape(emit_on_axis(op, in, 0)[0], op.output().shape());
+}
+
 class Forms {
  public:
+  explicit Forms(Opset opset) : opset_(opset) {}
+
   // Null for an op that is legal as it stands.
   Value rewrite(const Op& op, Operands in) {
     const bool half = op.output().dtype() == DType::fp16;
@@ -131,6 +143,11 @@ class Forms {
     if (op.is(mil::round)) return round_to_even(in[0]);
     if (op.is(mil::pow) && is_all_twos(in[0])) return power_of_two(in[0], in[1]);
     if (op.is(mil::pad) && !is_legal_pad(op)) return pad_axis_by_axis(op, in[0]);
+    if (is_any(op, mil::quantize, mil::dequantize)) return legal_conversion(op, in);
+    if (op.is(mil::constexpr_blockwise_shift_scale) &&
+        (opset_ == Opset::coreml7 || in[0].rank() > kMaxRank)) {
+      return mil::affine_weight(in[0], in[1], in[2]);
+    }
     if (op.is(mil::gather) && in[0].rank() == kMaxRank && in[1].rank() == 0) {  // O12
       return mil::reshape(mil::gather(in[0], mil::reshape(in[1], {1}), op.integer("axis")),
                           op.output().shape());
@@ -141,7 +158,8 @@ class Forms {
  private:
   // Core ML lays out a linear's weight ahead of time, and fuses its bias. O6 rules out integers.
   Value as_linear(const Op& op, Value x, Value y) {
-    if (!y.constant() || y.rank() != 2 || !mil::is_float(y.dtype()) || op.flag("transpose_x")) return {};
+    const bool in_rows = y.constant() || (is_weight(y) && op.flag("transpose_y"));
+    if (!in_rows || y.rank() != 2 || !mil::is_float(y.dtype()) || op.flag("transpose_x")) return {};
     const Op* user = op.output().only_user();
     Value bias = bias_of(user, op.output());
     if (bias) {
@@ -151,13 +169,14 @@ class Forms {
     return legal_linear(x, op.flag("transpose_y") ? y : mil::transpose(y, {1, 0}), bias);
   }
 
+  const Opset opset_;
   std::unordered_set<const Op*> absorbed_;  // additions that became a bias
 };
 
 }  // namespace
 
-Program rewrite_forms(const Program& program, mil::Context& context) {
-  Forms forms;
+Program rewrite_forms(const Program& program, mil::Context& context, Opset opset) {
+  Forms forms(opset);
   return mil::rewrite(program, context, {[&](const Op& op, Operands in) {
                         const Value result = forms.rewrite(op, in);
                         return result ? Values{result} : Values{};

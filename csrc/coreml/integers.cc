@@ -11,7 +11,7 @@ namespace {
 // Overflow is found by repeating the op in fp32, whose steps are 128 apart just below 2^31.
 constexpr double kNearOverflow = 2147483648.0 - 1024;
 
-bool fits_int32(Range range) { return range.within(range_of(DType::int32)); }
+bool fits_int32(Range range) { return range.within(limits_of(DType::int32)); }
 
 class Narrowing {
  public:
@@ -68,7 +68,7 @@ class Narrowing {
   // A constant beyond int32 is a sentinel if clamping it cannot change the result: a bound that never
   // binds, or one side of a comparison. Any other is data, which Core ML cannot hold.
   Value narrow_constant(const Op& op, Value x, Operands operands) {
-    const Range range = range_of(x), limits = range_of(DType::int32);
+    const Range range = range_of(x), limits = limits_of(DType::int32);
     if (range.within(limits)) return mil::cast(x, DType::int32);
     if (op.output().dtype() == DType::boolean && operands.size() == 2) {
       const Value other = operands[operands[0] == x ? 1 : 0];

@@ -19,7 +19,7 @@ mil::Type staged_type(const mil::Type& type, const Options& options) {
 }
 
 Value staged_output(const mil::Port& port, Value value, const Options& options) {
-  if (value.constant() && value.dtype() == DType::int64 && !range_of(value).within(range_of(DType::int32))) {
+  if (value.constant() && value.dtype() == DType::int64 && !range_of(value).within(limits_of(DType::int32))) {
     mil::fail("The output ", port.name, " is a constant beyond int32, Core ML's widest integer type.");
   }
   const mil::Type type = staged_type(value.type(), options);
@@ -95,7 +95,7 @@ Legal legalise(const Program& source, mil::Context& context, const Options& opti
   Program program = expand_composites(stage_edges(source, context, options, kept), context);
   if (options.fp16) program = lower_precision(program, context);
   program = narrow_integers(program, context, !options.for_export);
-  program = rewrite_forms(program, context);
+  program = rewrite_forms(program, context, options.opset);
   program = lower_rank(program, context);
   program = widen_types(program, context);
   check_weight_sizes(program);

@@ -24,7 +24,7 @@ Program lower_precision(const Program& program, mil::Context& context);
 // Narrows int64 and wraps and clamps indices. With `guarded` it may add the guard as a last output.
 Program narrow_integers(const Program& program, mil::Context& context, bool guarded);
 // Writes around what single ops refuse or get wrong.
-Program rewrite_forms(const Program& program, mil::Context& context);
+Program rewrite_forms(const Program& program, mil::Context& context, Opset opset);
 Program lower_rank(const Program& program, mil::Context& context);
 // Widens the operands of ops that refuse bools or small integers.
 Program widen_types(const Program& program, mil::Context& context);

@@ -5,6 +5,7 @@
 #include "coreml/range.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/linear.h"
+#include "mil/ops/recurrent.h"
 #include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
 
@@ -32,7 +33,7 @@ bool is_fp32(Value x) { return x && x.dtype() == DType::fp32; }
 // The ops that fp16 is for. An outer product is only a multiplication.
 bool is_heavy(const Op& op) {
   if (op.is(mil::matmul)) return op[0].dim(op.flag("transpose_x") ? -2 : -1) > 1;
-  return is_any(op, mil::linear, mil::conv, mil::conv_transpose) || op.def->name == "lstm";
+  return is_any(op, mil::linear, mil::conv, mil::conv_transpose, mil::lstm);
 }
 
 bool normalises(const Op& op) { return is_any(op, mil::softmax, mil::layer_norm, mil::rms_norm); }

@@ -69,7 +69,7 @@ Range value_range(Value value, int depth) {
     const uint64_t key = mil::mix(mil::hash_bytes("range", 5), static_cast<uint64_t>(value.dtype()));
     return *value.constant()->form<Range>(key, [&] { return std::make_shared<Range>(scan(value)); });
   }
-  const Range limits = range_of(value.dtype());
+  const Range limits = limits_of(value.dtype());
   const Op* op = value.producer();
   if (!op || depth <= 0 || value.dtype() == DType::boolean) return limits;
   if (is_any(*op, mil::reduce_argmax, mil::reduce_argmin, mil::topk) && value == op->outputs.back()) {
@@ -81,7 +81,7 @@ Range value_range(Value value, int depth) {
 
 }  // namespace
 
-Range range_of(DType integer_type) {
+Range limits_of(DType integer_type) {
   if (integer_type == DType::boolean) return {0, 1};
   const double count = std::ldexp(1, mil::bits_of(integer_type));
   return mil::name_of(integer_type).starts_with('u') ? Range{0, count - 1} : Range{-count / 2, count / 2 - 1};

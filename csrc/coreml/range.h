@@ -11,7 +11,7 @@ struct Range {
   double magnitude() const { return std::max(-low, high); }
 };
 
-Range range_of(DType integer_type);
+Range limits_of(DType integer_type);
 // Exact for a constant, where it covers the finite elements. For a computed integer it may be too wide.
 Range range_of(Value value);
 // Of an integer op's result, if its arithmetic never wrapped.
