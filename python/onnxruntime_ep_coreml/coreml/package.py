@@ -1,0 +1,71 @@
+"""The layout of an .mlpackage, and the metadata that ties its names to the ONNX model's."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+# Raise it whenever the same program would be written differently: caches are keyed by it.
+FORMAT_VERSION = 1
+METADATA_KEY = "onnxruntime_ep_coreml"
+MAIN = "main"
+SPECIFICATION_OF_OPSET = {7: 8, 8: 9}
+
+_AUTHOR = "com.apple.CoreML"
+MANIFEST = Path("Manifest.json")
+MODEL_FILE = Path("Data", _AUTHOR, "model.mlmodel")
+WEIGHT_FILE = Path("Data", _AUTHOR, "weights", "weight.bin")
+WEIGHT_REFERENCE = "@model_path/weights/weight.bin"
+
+
+class PackageError(RuntimeError):
+    """A package is damaged, or holds what this library cannot read."""
+
+
+@dataclass(frozen=True)
+class Feature:
+    """An input or output of a package."""
+
+    name: str
+    """Its name for Core ML."""
+    source: str
+    """Its name in the ONNX model."""
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """One function of a package, seen from outside."""
+
+    inputs: tuple[Feature, ...]
+    outputs: tuple[Feature, ...]
+    nodes: Mapping[str, str]
+    """The ONNX node behind each op, by the name of the op's first output."""
+
+
+def manifest_text() -> str:
+    """What Apple's ModelPackage writes. That class would also copy the weights, which packages share."""
+    entries = {
+        str(uuid.uuid5(uuid.NAMESPACE_URL, name)).upper(): {
+            "author": _AUTHOR,
+            "description": description,
+            "name": name,
+            "path": f"{_AUTHOR}/{name}",
+        }
+        for name, description in [
+            (MODEL_FILE.name, "CoreML Model Specification"),
+            (WEIGHT_FILE.parent.name, "CoreML Model Weights"),
+        ]
+    }
+    root = next(iter(entries))
+    manifest = {"fileFormatVersion": "1.0.0", "itemInfoEntries": entries, "rootModelIdentifier": root}
+    return json.dumps(manifest, indent=4)
+
+
+def is_package(path: Path) -> bool:
+    return (path / MANIFEST).is_file() and (path / MODEL_FILE).is_file()

@@ -1,0 +1,224 @@
+"""Writes legalised programs as an .mlpackage, straight into coremltools' protobuf classes.
+
+Going through coremltools' converter would take a hundred times as long, and its passes can change results.
+"""
+
+import functools
+import json
+import math
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from coremltools.proto import MIL_pb2, Model_pb2
+from onnxruntime_ep_coreml._core import Op, Port, Program, Value
+
+from onnxruntime_ep_coreml.coreml import package
+from onnxruntime_ep_coreml.coreml.building import ProgramBuilder
+from onnxruntime_ep_coreml.coreml.conventions import ATTRIBUTE_OPS, NOISE, Literal, identifier, mil_params
+from onnxruntime_ep_coreml.coreml.tensors import ELEMENT_TYPES, FEATURE_CODES, immediate, unpack, value_type
+from onnxruntime_ep_coreml.coreml.verifier import verify
+from onnxruntime_ep_coreml.coreml.weights import WeightFile, belongs_in_file
+
+_MAX_STEM = 48  # characters of an ONNX node's name that are kept in the names of its values
+
+
+def write_package(
+    path: Path,
+    programs: Program | Mapping[str, Program],
+    *,
+    opset: int,
+    weights: WeightFile | None = None,
+    draw_noise: bool = False,
+) -> None:
+    """Writes and verifies a package at `path`, which must not exist. A failure leaves nothing there.
+
+    Several programs make a multifunction package, whose default function is the first. With `draw_noise`
+    the package draws its random numbers itself, where the runtime would pass them as inputs.
+    """
+    functions = {package.MAIN: programs} if isinstance(programs, Program) else programs
+    path.mkdir()
+    try:
+        weight_path = path / package.WEIGHT_FILE
+        weight_path.parent.mkdir(parents=True)
+        with (weights or WeightFile(weight_path)).appending() as offset_of:
+            spec = _model(functions, opset, offset_of, draw_noise)
+        if weights is not None:
+            weights.link_to(weight_path)
+        (path / package.MODEL_FILE).write_bytes(spec.SerializeToString(deterministic=True))
+        (path / package.MANIFEST).write_text(package.manifest_text())
+        verify(spec, path)
+    except BaseException:
+        shutil.rmtree(path, ignore_errors=True)
+        raise
+
+
+def _model(
+    functions: Mapping[str, Program], opset: int, offset_of: Callable[[Value], int], draw_noise: bool
+) -> Any:
+    spec = Model_pb2.Model(specificationVersion=package.SPECIFICATION_OF_OPSET[opset])
+    spec.mlProgram.version = 1
+    multifunction = list(functions) != [package.MAIN]
+    if multifunction:
+        spec.description.defaultFunctionName = next(iter(functions))
+    notes = {}
+    for name, program in functions.items():
+        description = spec.description.functions.add(name=name) if multifunction else spec.description
+        writer = _FunctionWriter(spec.mlProgram.functions[name], opset, offset_of)
+        notes[name] = writer.write(program, description, draw_noise)
+    metadata = {"version": package.FORMAT_VERSION, "functions": notes}
+    spec.description.metadata.userDefined[package.METADATA_KEY] = json.dumps(metadata)
+    return spec
+
+
+def _narrow(number: float, dtype: str) -> float:
+    """Keeps a finite parameter finite, and a nonzero one such as an epsilon nonzero (rules P2, P3)."""
+    if number == 0 or not math.isfinite(number):
+        return number
+    limits: np.finfo[Any] = np.finfo(ELEMENT_TYPES[dtype].numpy)
+    return math.copysign(min(max(abs(number), float(limits.smallest_subnormal)), float(limits.max)), number)
+
+
+# `text` tells apart the values that Python holds equal: 0, 0.0, -0.0 and False.
+@functools.lru_cache(maxsize=4096)
+def _literal(value: Literal, text: str, float_dtype: str) -> Any:
+    sample = value[0] if isinstance(value, tuple) and value else value
+    dtype = {bool: "bool", float: float_dtype, str: "string"}.get(type(sample), "int32")
+    if isinstance(value, float):
+        value = _narrow(value, dtype)
+    return immediate(np.array(value, ELEMENT_TYPES[dtype].numpy), dtype)
+
+
+class _FunctionWriter:
+    def __init__(self, function: Any, opset: int, offset_of: Callable[[Value], int]) -> None:
+        function.opset = f"CoreML{opset}"
+        self._function = function
+        self._block = function.block_specializations[function.opset]
+        self._opset = opset
+        self._offset_of = offset_of
+        self._names: dict[int, str] = {}
+        self._taken: set[str] = set()
+        self._read: set[int] = set()
+        self._nodes: dict[str, str] = {}
+
+    def write(self, program: Program, description: Any, draw_noise: bool) -> dict[str, Any]:
+        """Fills the function and its description, and returns its part of the metadata."""
+        inputs = [port for port in program.inputs if not (port.noise and draw_noise)]
+        outputs = program.outputs
+        names = self._port_names(inputs + outputs)
+        input_names, output_names = names[: len(inputs)], names[len(inputs) :]
+        for name, port in zip(input_names, inputs, strict=True):
+            self._names[port.value.id] = name
+            self._function.inputs.add(name=name, type=value_type(port.value.dtype, port.value.shape))
+            _describe(description.input, name, port)
+        for name, port in zip(output_names, outputs, strict=True):
+            if port.value.identity is None:
+                self._names.setdefault(port.value.id, name)
+            self._block.outputs.append(name)
+            _describe(description.output, name, port)
+        for port in program.inputs:
+            if port.noise and draw_noise:
+                self._write_noise(port.value, port.noise)
+        for op in program.ops:
+            self._write_op(op)
+        for name, port in zip(output_names, outputs, strict=True):
+            if self._names.get(port.value.id) != name:  # an input, a constant or a repeat (rule S7)
+                self._write_identity(port.value, name)
+        for name, port in zip(input_names, inputs, strict=True):
+            if port.value.id not in self._read:  # rule S8
+                self._write_identity(port.value, self._fresh(f"{name}_unused"))
+        sources = {name: port.name for name, port in zip(names, inputs + outputs, strict=True)}
+        return {"sources": sources, "nodes": self._nodes}
+
+    def _port_names(self, ports: list[Port]) -> list[str]:
+        """Legal names are handed out first, so that none is lost to a repaired one."""
+        order = sorted(range(len(ports)), key=lambda i: identifier(ports[i].name) != ports[i].name)
+        names = {i: self._fresh(identifier(ports[i].name)) for i in order}
+        return [names[i] for i in range(len(ports))]
+
+    def _fresh(self, stem: str) -> str:
+        name, count = stem, 1
+        while name in self._taken:
+            count += 1
+            name = f"{stem}_{count}"
+        self._taken.add(name)
+        return name
+
+    def _begin(self, kind: str, outputs: list[tuple[str, Value]]) -> Any:
+        operation = self._block.operations.add(type=kind)
+        for name, value in outputs:
+            operation.outputs.add(name=name, type=value_type(value.dtype, value.shape))
+        label = operation.attributes["name"]
+        label.type.CopyFrom(value_type("string", ()))
+        label.immediateValue.tensor.strings.values.append(outputs[0][0])
+        return operation
+
+    def _constant(self, value: Value) -> Any:
+        dtype, shape = value.dtype, value.shape
+        if not belongs_in_file(dtype, shape, self._opset):
+            return immediate(unpack(value.array(), dtype, shape), dtype)
+        blob = {"fileName": package.WEIGHT_REFERENCE, "offset": self._offset_of(value)}
+        return MIL_pb2.Value(type=value_type(dtype, shape), blobFileValue=blob)
+
+    def _name_of(self, value: Value) -> str:
+        """An operand's name. A constant is written when it is first read."""
+        key = value.id
+        self._read.add(key)
+        if key not in self._names:
+            self._names[key] = self._write_const(value, f"const_{key}")
+        return self._names[key]
+
+    def _write_const(self, value: Value, stem: str) -> str:
+        name = self._fresh(stem)
+        self._begin("const", [(name, value)]).attributes["val"].CopyFrom(self._constant(value))
+        return name
+
+    def _write_identity(self, value: Value, name: str) -> None:
+        source = self._name_of(value)
+        self._begin("identity", [(name, value)]).inputs["x"].arguments.add(name=source)
+
+    def _write_noise(self, value: Value, distribution: str) -> None:
+        name = self._names.setdefault(value.id, self._fresh("noise"))
+        operation = self._begin(f"random_{distribution}", [(name, value)])
+        for key, param in {"shape": value.shape, **NOISE[distribution]}.items():
+            operation.inputs[key].arguments.add(value=_literal(param, repr(param), "fp32"))
+
+    def _write_op(self, op: Op) -> None:
+        kind, results = op.name, op.outputs
+        operands = {key: v if isinstance(v, list) else [v] for key, v in op.operands.items()}
+        named, literals = {}, {}
+        for key, values in operands.items():
+            if kind.startswith("constexpr_") and values[0].identity is not None:
+                literals[key] = self._constant(values[0])
+            else:
+                named[key] = [self._name_of(value) for value in values]
+        if kind == "linear" and "bias" not in operands:  # rule S5
+            zeros = np.zeros(results[0].shape[-1], ELEMENT_TYPES[results[0].dtype].numpy)
+            named["bias"] = [self._write_const(ProgramBuilder().array(zeros), "zero_bias")]
+        float_dtype = "fp16" if results[0].dtype == "fp16" else "fp32"
+        for key, param in mil_params(op).items():
+            literals[key] = _literal(param, repr(param), float_dtype)
+
+        stem = identifier(op.node[-_MAX_STEM:].lstrip("/") or kind)
+        for value in results:
+            if value.id not in self._names:
+                self._names[value.id] = self._fresh(f"{stem}_{value.id}")
+        operation = self._begin(kind, [(self._names[value.id], value) for value in results])
+        if op.node:
+            self._nodes[self._names[results[0].id]] = op.node
+        for key, names in named.items():
+            for name in names:
+                operation.inputs[key].arguments.add(name=name)
+        for key, literal in literals.items():
+            if kind in ATTRIBUTE_OPS:
+                operation.attributes[key].CopyFrom(literal)
+            else:
+                operation.inputs[key].arguments.add(value=literal)
+
+
+def _describe(features: Any, name: str, port: Port) -> None:
+    array = features.add(name=name).type.multiArrayType
+    array.dataType = FEATURE_CODES.get(port.value.dtype, 0)  # the verifier words the refusal
+    array.shape.extend(port.value.shape)
