@@ -144,8 +144,7 @@ class Forms {
     if (op.is(mil::pow) && is_all_twos(in[0])) return power_of_two(in[0], in[1]);
     if (op.is(mil::pad) && !is_legal_pad(op)) return pad_axis_by_axis(op, in[0]);
     if (is_any(op, mil::quantize, mil::dequantize)) return legal_conversion(op, in);
-    if (op.is(mil::constexpr_blockwise_shift_scale) &&
-        (opset_ == Opset::coreml7 || in[0].rank() > kMaxRank)) {
+    if (op.is(mil::constexpr_blockwise_shift_scale) && !stays_blockwise(in[0], in[1])) {
       return mil::affine_weight(in[0], in[1], in[2]);
     }
     if (op.is(mil::gather) && in[0].rank() == kMaxRank && in[1].rank() == 0) {  // O12
@@ -156,6 +155,16 @@ class Forms {
   }
 
  private:
+  // Blocks and 4-bit data need CoreML8. Where the older form takes no more room, it suits more devices.
+  bool stays_blockwise(Value data, Value scale) const {
+    if (opset_ == Opset::coreml7 || data.rank() > kMaxRank) return false;
+    if (!mil::is_byte(data.dtype())) return true;
+    for (int64_t axis = 0; axis < data.rank(); ++axis) {
+      if (scale.dim(axis) > 1) return scale.dim(axis) != data.dim(axis) || scale.dim(axis) != scale.count();
+    }
+    return false;
+  }
+
   // Core ML lays out a linear's weight ahead of time, and fuses its bias. O6 rules out integers.
   Value as_linear(const Op& op, Value x, Value y) {
     const bool in_rows = y.constant() || (is_weight(y) && op.flag("transpose_y"));

@@ -116,7 +116,11 @@ class Precision {
     bool masked = false;      // its producer applies a mask to scores
   };
 
-  static Value saturate(Value mask) { return mil::maximum(mask, mil::like(mask, kMasked)); }
+  // Infinity stays, since models find a fully masked row by it.
+  static Value saturate(Value mask) {
+    const Value is_infinite = mil::equal(mask, mil::like(mask, -HUGE_VAL));
+    return mil::select(is_infinite, mask, mil::maximum(mask, mil::like(mask, kMasked)));
+  }
 
   Facts& facts(Value x) { return facts_[x.id()]; }
 
