@@ -20,7 +20,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare -fno-math-errno
-                    $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition>)
+                    "$<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition;-fvect-cost-model=cheap>")
 include_directories(csrc)
 find_package(Threads REQUIRED)
 

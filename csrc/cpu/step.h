@@ -69,7 +69,6 @@ enum class Stage : uint8_t {
   epilogues,   // what follows a matrix product or convolution joins it
   views,       // transposes join the ops that can read through them
   delegation,  // other libraries' kernels
-  chains,      // the remaining elementwise ops join each other
 };
 
 // Each pass has one of these at namespace scope. The program must be right without it.

@@ -77,12 +77,13 @@ class Constant : public std::enable_shared_from_this<Constant> {
 class ConstantTable {
  public:
   ConstantRef find(uint64_t id);
-  void insert(const ConstantRef& constant);
+  void insert(uint64_t id, const ConstantRef& constant);
 
  private:
   std::mutex mutex_;
   std::unordered_map<uint64_t, std::weak_ptr<Constant>> entries_;
-  size_t sweep_at_ = 256;
+  std::vector<ConstantRef> small_;  // kept until the next sweep: programs use these up without holding them
+  size_t sweep_at_ = 4096;
 };
 
 }  // namespace coreml_ep::mil

@@ -9,6 +9,7 @@ namespace coreml_ep::mil {
 void same_type(const Op& op, OutputTypes& out);  // as the first operand
 
 namespace detail {
+void map_type(const Op& op, OutputTypes& out);
 void broadcast_type(const Op& op, OutputTypes& out);
 void comparison_type(const Op& op, OutputTypes& out);
 void select_type(const Op& op, OutputTypes& out);
@@ -19,7 +20,7 @@ Values expand_trunc_div(const Op& op);
 Values expand_trunc_mod(const Op& op);
 Values expand_floor_mod(const Op& op);
 Values expand_hard_swish(const Op& op);
-inline constexpr Semantics kFloatMap{Domain::floats, same_type};
+inline constexpr Semantics kFloatMap{Domain::floats, detail::map_type};
 inline constexpr Semantics kArithmetic{Domain::numbers, broadcast_type};
 inline constexpr Semantics kComparison{Domain::numbers, comparison_type};
 inline constexpr Semantics kLogic{Domain::bools, broadcast_type};
@@ -28,10 +29,10 @@ inline constexpr Semantics kLogic{Domain::bools, broadcast_type};
 using Unary = Def<Value(Value x)>;
 using Binary = Def<Value(Value x, Value y)>;
 
-inline constexpr Unary identity{"identity", "x", {Domain::any, same_type}};
-inline constexpr Unary abs{"abs", "x", {Domain::numbers, same_type}};
-inline constexpr Unary sign{"sign", "x", {Domain::numbers, same_type}};
-inline constexpr Unary logical_not{"logical_not", "x", {Domain::bools, same_type}};
+inline constexpr Unary identity{"identity", "x", {Domain::any, detail::map_type}};
+inline constexpr Unary abs{"abs", "x", {Domain::numbers, detail::map_type}};
+inline constexpr Unary sign{"sign", "x", {Domain::numbers, detail::map_type}};
+inline constexpr Unary logical_not{"logical_not", "x", {Domain::bools, detail::map_type}};
 inline constexpr Unary acos{"acos", "x", detail::kFloatMap};
 inline constexpr Unary asin{"asin", "x", detail::kFloatMap};
 inline constexpr Unary atan{"atan", "x", detail::kFloatMap};
@@ -56,7 +57,7 @@ inline constexpr Unary silu{"silu", "x", detail::kFloatMap};
 inline constexpr Unary softplus{"softplus", "x", detail::kFloatMap};
 // x * sigmoid_hard(x, 1/6, 1/2)
 inline constexpr Unary hard_swish{
-    "hard_swish", "x", {Domain::floats, same_type, nullptr, detail::expand_hard_swish}};
+    "hard_swish", "x", {Domain::floats, detail::map_type, nullptr, detail::expand_hard_swish}};
 
 inline constexpr std::string_view kGeluExact = "EXACT", kGeluTanh = "TANH_APPROXIMATION";
 inline constexpr Def<Value(Value x, std::string_view mode)> gelu{

@@ -1,0 +1,179 @@
+// Elementary functions on vectors of floats, good to a few units in the last place. NaN passes through.
+// Each polynomial is a minimax fit on the range that its comment gives.
+#pragma once
+
+#include "cpu/kernels/simd.h"
+
+namespace coreml_ep::cpu {
+namespace {
+
+using Int32s = hn::RebindToSigned<Floats>;
+constexpr Int32s kI;
+constexpr float kInfinity = __builtin_inff(), kNan = __builtin_nanf("");
+constexpr float kLog2E = 1.44269504F, kLn2High = 0.693359375F, kLn2Low = -2.12194440e-4F;
+// Adding this rounds a float below 2^22 to an integer, which then stands in the sum's low bits.
+constexpr float kRounder = 0x1.8p23F;
+
+// c0 + c1 x + c2 x² + ...
+template <class... Rest>
+HWY_INLINE Vec polynomial(Vec x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0)
+    return splat(first);
+  else
+    return hn::MulAdd(polynomial(x, rest...), x, splat(first));
+}
+
+// Bounds that let a NaN in `x` through. x86 returns the second operand then, and Highway's NEON the other.
+HWY_INLINE HWY_MAYBE_UNUSED Vec at_least(Vec x, Vec bound) {
+  return HWY_ARCH_X86 ? hn::Max(bound, x) : hn::IfThenElse(x < bound, bound, x);
+}
+HWY_INLINE HWY_MAYBE_UNUSED Vec at_most(Vec x, Vec bound) {
+  return HWY_ARCH_X86 ? hn::Min(bound, x) : hn::IfThenElse(x > bound, bound, x);
+}
+HWY_INLINE HWY_MAYBE_UNUSED Vec clamp(Vec x, float low, float high) {
+  return at_most(at_least(x, splat(low)), splat(high));
+}
+HWY_INLINE HWY_MAYBE_UNUSED Vec maximum(Vec x, Vec y) {
+  return hn::IfThenElse(hn::IsNaN(y), y, at_least(x, y));
+}
+HWY_INLINE HWY_MAYBE_UNUSED Vec minimum(Vec x, Vec y) {
+  return hn::IfThenElse(hn::IsNaN(y), y, at_most(x, y));
+}
+
+// 2^n for the integer n in `rounded`, which is n + kRounder. It is 0 for n = -127.
+HWY_INLINE HWY_MAYBE_UNUSED Vec power_of_two(Vec rounded) {
+  return hn::BitCast(kF, hn::ShiftLeft<23>(hn::BitCast(kI, rounded)) + hn::Set(kI, 127 << 23));
+}
+
+// e^r - 1 for |r| <= ln(2) / 2
+HWY_INLINE HWY_MAYBE_UNUSED Vec expm1_near_zero(Vec r) {
+  return hn::MulAdd(
+      r * r, polynomial(r, 0.500000009F, 0.166665196F, 0.0416662091F, 0.00836881501F, 0.00139503227F), r);
+}
+
+// e^x / 2^n, where `rounded` is n + kRounder
+HWY_INLINE HWY_MAYBE_UNUSED Vec exp_remainder(Vec x, Vec rounded) {
+  const Vec n = rounded - splat(kRounder);
+  const Vec r = hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), x));
+  return polynomial(r, 1.0F, 1.0F, 0.500000009F, 0.166665196F, 0.0416662091F, 0.00836881501F, 0.00139503227F);
+}
+
+// Right up to 88, but cheaper than exp only because it cannot overflow.
+HWY_INLINE HWY_MAYBE_UNUSED Vec exp_nonpositive(Vec x) {
+  x = at_least(x, splat(-88));
+  const Vec rounded = hn::MulAdd(x, splat(kLog2E), splat(kRounder));
+  return exp_remainder(x, rounded) * power_of_two(rounded);
+}
+
+HWY_INLINE HWY_MAYBE_UNUSED Vec exp(Vec x) {
+  x = clamp(x, -104, 89);
+  const Vec rounded = hn::MulAdd(x, splat(kLog2E), splat(kRounder));
+  // 2^n in two factors, since it may itself be out of range when the result is not.
+  const Vec half = hn::MulAdd(x, splat(kLog2E / 2), splat(kRounder));
+  return exp_remainder(x, rounded) * power_of_two(half) * power_of_two(rounded - half + splat(kRounder));
+}
+
+HWY_INLINE HWY_MAYBE_UNUSED Vec expm1(Vec x) {
+  return hn::IfThenElse(hn::Abs(x) < splat(0.34F), expm1_near_zero(x), exp(x) - splat(1));
+}
+
+// ln((1 + s) / (1 - s)) for |s| <= 0.172
+HWY_INLINE HWY_MAYBE_UNUSED Vec log_ratio(Vec s) {
+  return s * polynomial(s * s, 2.0F, 0.666668169F, 0.399746849F, 0.29928638F);
+}
+
+HWY_INLINE HWY_MAYBE_UNUSED Vec log(Vec x) {
+  // x = m 2^e with m between the square roots of 1/2 and 2
+  const auto bits = hn::BitCast(kI, x);
+  const auto exponent = hn::ShiftRight<23>(bits - hn::BitCast(kI, splat(0.70710678F)));
+  const Vec m = hn::BitCast(kF, bits - hn::ShiftLeft<23>(exponent)), e = hn::ConvertTo(kF, exponent);
+  const Vec y = hn::MulAdd(e, splat(kLn2High),
+                           hn::MulAdd(e, splat(kLn2Low), log_ratio((m - splat(1)) / (m + splat(1)))));
+  const Vec edge =
+      hn::IfThenElse(x == splat(0), splat(-kInfinity), hn::IfThenElse(x < splat(0), splat(kNan), x));
+  return hn::IfThenElse(hn::And(x > splat(0), x < splat(kInfinity)), y, edge);
+}
+
+HWY_INLINE HWY_MAYBE_UNUSED Vec sigmoid(Vec x) {
+  const Vec e = exp_nonpositive(hn::Neg(hn::Abs(x)));
+  return hn::IfThenElse(x < splat(0), e, splat(1)) / (splat(1) + e);
+}
+
+HWY_INLINE HWY_MAYBE_UNUSED Vec softplus(Vec x) {
+  const Vec e = exp_nonpositive(hn::Neg(hn::Abs(x)));
+  const Vec tail = hn::IfThenElse(e < splat(0.4F), log_ratio(e / (splat(2) + e)), log(splat(1) + e));
+  return at_least(x, splat(0)) + tail;
+}
+
+HWY_INLINE HWY_MAYBE_UNUSED Vec tanh(Vec x) {
+  const Vec size = hn::Abs(x), e = exp_nonpositive(size * splat(-2));
+  const Vec near_zero = x * polynomial(x * x, 0.999999999F, -0.33333311F, 0.133324607F, -0.0538427067F,
+                                       0.0210396734F, -0.0062355568F);  // |x| <= 0.55
+  return hn::IfThenElse(size < splat(0.55F), near_zero,
+                        hn::CopySignToAbs((splat(1) - e) / (splat(1) + e), x));
+}
+
+// 1 - erf(x) for x >= 0, to an absolute error of 1e-7. The polynomial is log2(erfc(x)) / x up to 4.
+HWY_INLINE HWY_MAYBE_UNUSED Vec erfc_nonnegative(Vec x) {
+  const auto far = x > splat(4);
+  const Vec power = x * polynomial(x, -1.6279128F, -0.918346563F, -0.148852244F, 0.029138852F,
+                                   -0.00185018487F, -0.000805143174F, 0.000230366382F, -1.92417955e-05F);
+  const Vec rounded = power + splat(kRounder);
+  const Vec r = (power - (rounded - splat(kRounder))) * splat(1 / kLog2E);
+  return hn::IfThenZeroElse(far, polynomial(r, 1.0F, 1.0F, 0.500000009F, 0.166665196F, 0.0416662091F,
+                                            0.00836881501F, 0.00139503227F) *
+                                     power_of_two(rounded));
+}
+
+HWY_INLINE HWY_MAYBE_UNUSED Vec erf(Vec x) {
+  const Vec size = hn::Abs(x),
+            near_zero = x * polynomial(x * x, 1.12837917F, -0.376126188F, 0.112833766F, -0.0268346245F,
+                                       0.00511434545F, -0.000674951255F);  // |x| <= 0.75
+  return hn::IfThenElse(size < splat(0.75F), near_zero,
+                        hn::CopySignToAbs(splat(1) - erfc_nonnegative(size), x));
+}
+
+HWY_INLINE HWY_MAYBE_UNUSED Vec gelu(Vec x) {
+  const Vec size = hn::Abs(x);
+  return hn::NegMulAdd(at_most(size, splat(8)) * splat(0.5F), erfc_nonnegative(size * splat(0.70710678F)),
+                       at_least(x, splat(0)));
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2 u).
+HWY_INLINE HWY_MAYBE_UNUSED Vec gelu_tanh(Vec x) {
+  return x * sigmoid(x * polynomial(x * x, 2 * 0.79788456F, 2 * 0.79788456F * 0.044715F));
+}
+
+// Beyond this, sine() loses accuracy in taking off multiples of pi.
+constexpr float kSineRange = HWY_NATIVE_FMA ? 1e6F : 100.0F;
+
+// sin(x), or cos(x), for |x| < kSineRange
+template <bool kCosine>
+HWY_INLINE Vec sine(Vec x) {
+  // x = r + n pi, where n is an integer, less a half for the cosine. An odd integer flips the sign.
+  const Vec rounded = hn::MulAdd(x, splat(0.318309886F), splat(kCosine ? 0.5F : 0)) + splat(kRounder);
+  const Vec n = rounded - splat(kRounder) - splat(kCosine ? 0.5F : 0);
+  constexpr double kPi = 3.14159265358979323846;
+  constexpr float kHigh = HWY_NATIVE_FMA ? static_cast<float>(kPi) : 3.140625F;
+  constexpr auto kMiddle = static_cast<float>(kPi - kHigh), kLow = static_cast<float>(kPi - kHigh - kMiddle);
+  const Vec r =
+      hn::NegMulAdd(n, splat(kLow), hn::NegMulAdd(n, splat(kMiddle), hn::NegMulAdd(n, splat(kHigh), x)));
+  const Vec square = r * r, y = hn::MulAdd(r * square,
+                                           polynomial(square, -0.166666666F, 0.00833333116F, -0.000198408701F,
+                                                      2.75252792e-06F, -2.38841515e-08F),
+                                           r);  // |r| <= pi / 2
+  return hn::Xor(y, hn::BitCast(kF, hn::ShiftLeft<31>(hn::BitCast(kI, rounded))));
+}
+
+HWY_INLINE HWY_MAYBE_UNUSED Vec atan(Vec x) {
+  const Vec size = hn::Abs(x);
+  const auto steep = size > splat(1);
+  const Vec t = hn::IfThenElse(steep, splat(1) / size, size),
+            y = t * polynomial(t * t, 0.999999998F, -0.333332836F, 0.19998266F, -0.142619323F, 0.109420266F,
+                               -0.0837730367F, 0.0575519013F, -0.030804398F, 0.0107268375F,
+                               -0.00175390642F);  // t <= 1
+  return hn::CopySignToAbs(hn::IfThenElse(steep, splat(1.57079633F) - y, y), x);
+}
+
+}  // namespace
+}  // namespace coreml_ep::cpu

@@ -1,0 +1,26 @@
+// Vector loops that combine floats along the rows or the columns of a matrix. NaN wins a maximum or minimum.
+#pragma once
+
+#include <cstdint>
+
+namespace coreml_ep::cpu {
+
+enum class Reduction : uint8_t { sum, mean, product, max, min };
+
+struct Normalisation {
+  bool centre;  // subtract the mean: layer normalisation rather than RMS normalisation
+  float epsilon;
+  const float *gamma, *beta;  // per column; either may be null
+};
+
+// Rows are dense. Softmax and normalisation may work in place.
+struct ReductionKernels {
+  void (*reduce_rows)(Reduction kind, const float* x, float* out, int64_t rows, int64_t size);
+  void (*reduce_columns)(Reduction kind, const float* x, int64_t stride, float* out, int64_t rows,
+                         int64_t columns);
+  void (*softmax_rows)(const float* x, float* out, int64_t rows, int64_t size);
+  void (*softmax_columns)(const float* x, float* out, int64_t stride, int64_t rows, int64_t columns);
+  void (*normalise_rows)(const Normalisation& how, const float* x, float* out, int64_t rows, int64_t size);
+};
+
+}  // namespace coreml_ep::cpu

@@ -1,0 +1,193 @@
+#include "cpu/plan.h"
+
+#include <chrono>
+#include <cstring>
+
+#include "cpu/chain.h"
+#include "cpu/lower.h"
+#include "cpu/memory.h"
+
+namespace coreml_ep::cpu {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Waking the pool costs several µs, which only a plan with a step of this many operations earns back.
+constexpr int64_t kWorthThreads = 1 << 18;
+
+mil::Evaluation evaluation_of(const Op& op) {
+  const Prepare prepare = find_kernel(*op.def);
+  if (!prepare) return nullptr;
+  return [step = prepare(op)](std::span<const mil::Bytes> inputs, std::span<std::byte* const> outputs) {
+    mil::SmallVector<const void*, 8> in;
+    for (const mil::Bytes& bytes : inputs) in.push_back(bytes.get());
+    const mil::SmallVector<void*, 4> out(outputs.begin(), outputs.end());
+    const auto scratch = step.scratch_bytes > 0 ? mil::allocate(step.scratch_bytes) : nullptr;
+    step.run({in.data(), out.data(), scratch.get(), Threads()});
+  };
+}
+
+[[noreturn]] void fail_at(std::string_view node, const mil::Error& error) {
+  fail(node, node.empty() ? "" : ": ", error.what());
+}
+
+std::vector<Task> prepare_tasks(const mil::Program& program) {
+  const Chains chains(program);
+  std::vector<Task> tasks;
+  tasks.reserve(program.ops.size());
+  for (const Op* op : program.ops) {
+    if (chains.joins_its_user(*op)) continue;
+    Task& task = tasks.emplace_back(Task{op});
+    try {
+      if (chains.ends_one(*op)) {
+        task.step = chains.prepare(*op, task.inputs);
+        continue;
+      }
+      const Prepare prepare = find_kernel(*op->def);
+      if (!prepare) fail("the CPU back end has no kernel for ", op->def->name);
+      task.step = prepare(*op);
+    } catch (const mil::Error& error) {
+      fail_at(program.node_name(op->node), error);
+    }
+    for (size_t i = 0; i < op->inputs.size(); ++i) {
+      task.inputs.push_back(i < 32 && (task.step.packed >> i & 1) ? Value() : op->inputs[i]);
+    }
+  }
+  return tasks;
+}
+
+}  // namespace
+
+struct Plan::Schedule {
+  struct Entry {
+    std::function<void(const Call&)> run;
+    size_t first_place, input_count, place_count, scratch_offset;
+    StepTime description;
+  };
+
+  struct Buffers {
+    std::span<const void* const> inputs;
+    std::span<void* const> outputs;
+    std::byte* arena;
+  };
+
+  void* address(const Place& place, const Buffers& buffers) const {
+    const void* base = nullptr;
+    switch (place.space) {
+      case Place::Space::none:
+        return nullptr;
+      case Place::Space::arena:
+        base = buffers.arena;
+        break;
+      case Place::Space::input:
+        base = buffers.inputs[place.index];
+        break;
+      case Place::Space::output:
+        base = buffers.outputs[place.index];
+        break;
+      case Place::Space::constant:
+        base = constant_bytes[place.index].get();
+        break;
+    }
+    return static_cast<std::byte*>(const_cast<void*>(base)) + place.offset;
+  }
+
+  std::string_view node_name(int node) const {
+    return node < 0 || !node_names ? std::string_view() : std::string_view((*node_names)[node]);
+  }
+
+  void run(const Buffers& buffers, const Threads& threads, std::vector<StepTime>* profile) const {
+    auto** pointers = reinterpret_cast<void**>(buffers.arena + pointers_offset);
+    const auto begin = profile ? Clock::now() : Clock::time_point();
+    const auto elapsed = [&] { return std::chrono::duration<double>(Clock::now() - begin).count(); };
+    for (const Entry& entry : entries) {
+      for (size_t i = 0; i < entry.place_count; ++i)
+        pointers[i] = address(places[entry.first_place + i], buffers);
+      if (profile) profile->emplace_back(entry.description).start = elapsed();
+      try {
+        entry.run({pointers, pointers + entry.input_count, buffers.arena + entry.scratch_offset, threads});
+      } catch (const mil::Error& error) {
+        fail_at(node_name(entry.description.node), error);
+      }
+      if (profile) profile->back().seconds = elapsed() - profile->back().start;
+    }
+    for (size_t i = 0; i < output_places.size(); ++i) {
+      const void* source = address(output_places[i], buffers);
+      const size_t bytes = output_types[i].bytes();
+      if (bytes > 0 && source != buffers.outputs[i]) std::memcpy(buffers.outputs[i], source, bytes);
+    }
+  }
+
+  std::vector<Entry> entries;
+  std::vector<Place> places, output_places;
+  std::vector<mil::Type> output_types;
+  std::vector<mil::Bytes> constant_bytes;
+  std::vector<mil::ConstantRef> weights;  // held so that the next shape finds them, with their packings
+  mil::NodeNames node_names;
+  size_t pointers_offset = 0, arena_bytes = 0;  // the arena ends with the pointers of the running step
+  int64_t flops = 0;
+  bool threaded = false;
+};
+
+std::shared_ptr<mil::Context> make_context() {
+  auto context = std::make_shared<mil::Context>();
+  context->evaluator = evaluation_of;
+  return context;
+}
+
+Plan::Plan(mil::Program program, mil::Context& context, const Settings& settings)
+    : schedule_(std::make_unique<Schedule>()) {
+  lower(program, context, settings);
+  std::vector<Task> tasks = prepare_tasks(program);
+  MemoryPlan memory = plan_memory(program, tasks);
+
+  Schedule& s = *schedule_;
+  size_t most_places = 0;
+  s.entries.reserve(std::ranges::count(tasks, false, &Task::skipped));
+  for (Task& task : tasks) {
+    if (task.skipped) continue;
+    const size_t first = s.places.size();
+    for (const Value input : task.inputs) s.places.push_back(input ? memory.places[input.id()] : Place());
+    for (const Value output : task.op->outputs) s.places.push_back(memory.places[output.id()]);
+    most_places = std::max(most_places, s.places.size() - first);
+    const Value output = task.op->output();
+    const int64_t flops = std::max(task.step.flops, output.count());
+    s.flops += flops;
+    s.threaded |= std::max(flops, 8 * output.count()) >= kWorthThreads;
+    s.entries.push_back({std::move(task.step.run), first, task.inputs.size(), s.places.size() - first,
+                         task.scratch_offset,
+                         StepTime{task.op->def->name, task.op->node, output.type(), flops, 0, 0}});
+  }
+  for (const Op* op : program.ops) {
+    for (const Value input : op->inputs) {
+      if (input && input.constant() && !input.constant()->small_data()) s.weights.push_back(input.constant());
+    }
+  }
+  for (const mil::Port& port : program.outputs) {
+    s.output_places.push_back(memory.places[port.value.id()]);
+    s.output_types.push_back(port.value.type());
+  }
+  s.constant_bytes = std::move(memory.constants);
+  s.node_names = program.node_names;
+  s.pointers_offset = memory.arena_bytes;
+  s.arena_bytes = memory.arena_bytes + most_places * sizeof(void*);
+}
+
+Plan::~Plan() = default;
+
+size_t Plan::arena_bytes() const { return schedule_->arena_bytes; }
+const std::vector<mil::Type>& Plan::output_types() const { return schedule_->output_types; }
+int64_t Plan::flops() const { return schedule_->flops; }
+std::string_view Plan::node_name(int node) const { return schedule_->node_name(node); }
+
+void Plan::run(std::span<const void* const> inputs, std::span<void* const> outputs, std::byte* arena,
+               const RunOptions& options) const {
+  auto body = [&](const Threads& threads) {
+    schedule_->run({inputs, outputs, arena}, threads, options.profile);
+  };
+  with_threads(
+      schedule_->threaded ? options.pool : HostPool(),
+      [](void* data, const Threads& threads) { (*static_cast<decltype(body)*>(data))(threads); }, &body);
+}
+
+}  // namespace coreml_ep::cpu

@@ -1,0 +1,63 @@
+// Walking and copying tensors through strides, which count elements and may be zero or negative.
+#pragma once
+
+#include "cpu/step.h"
+
+namespace coreml_ep::cpu {
+
+// The strides that read a dense `shape` as if it were broadcast to `target`.
+Ints broadcast_strides(const Shape& shape, const Shape& target);
+
+// Drops unit axes and merges neighbours that every set of strides walks as one. Unit axes are then put in
+// front until there are `min_rank`.
+void merge_axes(Ints& sizes, std::span<Ints* const> strides, size_t min_rank);
+
+inline int64_t offset_of(const Ints& index, const Ints& strides) {
+  int64_t offset = 0;
+  for (size_t axis = 0; axis < index.size(); ++axis) offset += index[axis] * strides[axis];
+  return offset;
+}
+
+// The indices of a shape in row-major order, from a flat position on.
+class Odometer {
+ public:
+  Odometer(const Ints& sizes, int64_t position) : sizes_(sizes), index_(sizes.size(), 0) {
+    for (size_t axis = sizes.size(); position > 0 && axis-- > 0; position /= sizes[axis])
+      index_[axis] = position % sizes[axis];
+  }
+  const Ints& index() const { return index_; }
+  void advance() {
+    for (size_t axis = index_.size(); axis-- > 0 && ++index_[axis] == sizes_[axis];) index_[axis] = 0;
+  }
+
+ private:
+  Ints sizes_, index_;
+};
+
+template <class Byte>
+struct Matrix {
+  Byte* data;
+  int64_t row_step, step;
+};
+
+void copy_matrix(size_t element_size, int64_t rows, int64_t columns, Matrix<const std::byte> from,
+                 Matrix<std::byte> to);
+
+// A copy between two strided views of the same shape, cut into matrices that suit their layouts.
+class StridedCopy {
+ public:
+  struct View {
+    int64_t offset;
+    Ints strides;
+  };
+
+  StridedCopy(size_t element_size, const Shape& shape, const View& from, const View& to);
+  void run(const void* from, void* to, const Threads& threads) const;
+
+ private:
+  size_t element_size_;
+  Ints sizes_;
+  View from_, to_;
+};
+
+}  // namespace coreml_ep::cpu

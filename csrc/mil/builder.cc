@@ -1,0 +1,258 @@
+#include "mil/builder.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "mil/fold.h"
+#include "mil/ops/elementwise.h"
+#include "mil/rules.h"
+#include "mil/storage.h"
+
+namespace coreml_ep::mil {
+namespace {
+
+void check_size(const Type& type) {
+  if (type.shape.size() > kMaxRank) fail("the rank of ", type, " is above the limit of ", kMaxRank);
+  int64_t count = 1;
+  for (const int64_t size : type.shape) {
+    if (size < 0) fail("the shape ", type.shape, " has a negative size");
+    if (__builtin_mul_overflow(count, std::max<int64_t>(size, 1), &count) || count > kMaxElements) {
+      fail(type, " is above the limit of ", kMaxElements, " elements");
+    }
+  }
+}
+
+void check_operands(const Arguments& arguments) {
+  const OpDef& def = *arguments.def;
+  if ((!def.variadic && arguments.inputs.size() != def.operand_count) ||
+      arguments.params.size() != def.param_count) {
+    fail(def.name, " has the wrong number of arguments");
+  }
+  for (size_t i = 0; i < arguments.inputs.size(); ++i) {
+    const Value input = arguments.inputs[i];
+    if (!input) {
+      if (def.variadic || !(def.optional_operands >> i & 1))
+        fail(def.name, " lacks its ", def.operands[def.variadic ? 0 : i]);
+      continue;
+    }
+    if (def.domain == Domain::any || def.domain == Domain::mixed) continue;
+    const DType dtype = input.dtype(), first = arguments.inputs[0].dtype();
+    if (dtype != first) fail(def.name, " cannot combine ", first, " with ", dtype);
+    if ((def.domain == Domain::floats && !is_float(dtype)) ||
+        (def.domain == Domain::bools && dtype != DType::boolean)) {
+      fail(def.name, " does not take ", dtype);
+    }
+  }
+}
+
+bool same_arguments(const Op& a, const Op& b) {
+  const auto same = [](const Param& p, const Param& q) {
+    return p.integer == q.integer && p.real == q.real && p.text == q.text &&
+           std::ranges::equal(p.ints, q.ints);
+  };
+  return a.def == b.def && std::ranges::equal(a.inputs, b.inputs) &&
+         std::ranges::equal(a.params, b.params, same);
+}
+
+bool has_fp16(std::span<const Value> values) {
+  return std::ranges::any_of(values, [](Value v) { return v && v.dtype() == DType::fp16; });
+}
+
+Values cast_to_outputs_of(const Op& op, Values results) {
+  for (size_t i = 0; i < results.size(); ++i) results[i] = cast(results[i], op.output(i).dtype());
+  return results;
+}
+
+// MIL has no arithmetic on bools and short integers, and the kernels need none.
+Values emit_in_int32(const Op& op) {
+  Values inputs;
+  for (const Value input : op.inputs) inputs.push_back(cast(input, DType::int32));
+  return cast_to_outputs_of(op, emit_like(op, inputs));
+}
+
+}  // namespace
+
+struct Builder::State {
+  State(Context& context, BuildOptions options) : context(context), options(options) {
+    if (options.simplify) rules = enabled_rules();
+  }
+
+  Storage& storage() { return *program.storage_; }
+
+  // What stands for the outputs of `op`, or nothing if it has to be computed.
+  Values simplify(Builder& b, const Op& op) {
+    const OpDef& def = *op.def;
+    if (std::ranges::none_of(op.outputs, &Value::count)) {
+      Values empty;
+      for (const Value output : op.outputs)
+        empty.push_back(b.constant(output.type(), static_cast<void*>(nullptr)));
+      return empty;
+    }
+    if (def.domain == Domain::numbers && !is_float(op[0].dtype()) && bits_of(op[0].dtype()) < 32)
+      return emit_in_int32(op);
+    if (const Value simpler = def.shortcut ? def.shortcut(op) : Value()) return {simpler};
+    if (op.is(identity)) return options.simplify ? Values{op[0]} : Values();
+    const bool constant =
+        !op.inputs.empty() && std::ranges::all_of(op.inputs, [](Value v) { return !v || v.constant(); });
+    if (constant && (!def.compressed || options.expand_weights)) {
+      if (def.domain != Domain::any && has_fp16(op.inputs))
+        return cast_to_outputs_of(op, emit_in_fp32(op, op.inputs));
+      const Values folded = fold(b, op);
+      return folded.empty() && def.expand ? def.expand(op) : folded;
+    }
+    for (const Rule& rule : rules) {
+      if (const Value simpler = rule.root == &def ? rule.apply(op) : Value()) return {simpler};
+    }
+    return {};
+  }
+
+  Context& context;
+  BuildOptions options;
+  std::vector<Rule> rules;
+  Program program;
+  int node = -1;
+  // Everything added so far, by hash. An op that was simplified away keeps what stands for its outputs.
+  std::pmr::monotonic_buffer_resource arena{size_t{16} << 10};
+  std::pmr::unordered_map<uint64_t, const Op*> ops{&arena};
+  std::pmr::unordered_map<uint64_t, Var*> constants{&arena};
+};
+
+Builder::Builder(Context& context, NodeNames node_names, BuildOptions options)
+    : state_(std::make_unique<State>(context, options)) {
+  state_->program.node_names = std::move(node_names);
+}
+
+Builder::~Builder() = default;
+
+Context& Builder::context() { return state_->context; }
+void Builder::set_node(int node) { state_->node = node; }
+
+Value Builder::input(std::string name, const Type& type) {
+  check_size(type);
+  const Value value = type.count() == 0 ? constant(type, static_cast<void*>(nullptr))
+                                        : Value(state_->storage().new_var(type, this));
+  state_->program.inputs.push_back({std::move(name), value});
+  return value;
+}
+
+Value Builder::noise(const Shape& shape, Noise noise) {
+  const Value value = input(text("noise_", state_->program.inputs.size()), {DType::fp32, shape});
+  state_->program.inputs.back().noise = noise;
+  return value;
+}
+
+void Builder::output(std::string name, Value value) {
+  if (!value) fail("nothing computes the output ", name);
+  state_->program.outputs.push_back({std::move(name), value});
+}
+
+Program Builder::finish() {
+  for (Var* var : state_->storage().vars) var->builder = nullptr;
+  state_->program.prune();
+  return std::move(state_->program);
+}
+
+Value Builder::constant(const Type& type, const ConstantRef& data) {
+  Var*& var = state_->constants[mix(data->id(), hash_of(type))];
+  if (var) return Value(var);
+  check_size(type);
+  if (data->size() != type.bytes()) fail("a constant of ", data->size(), " bytes cannot be a ", type);
+  var = state_->storage().new_var(type, this);
+  var->constant = data;
+  return Value(var);
+}
+
+Value Builder::constant(const Type& type, const void* data) {
+  const size_t size = type.bytes();
+  const uint64_t id = hash_bytes(data, size);
+  if (size <= Constant::kSmall) {
+    const auto known = state_->constants.find(mix(id, hash_of(type)));
+    if (known != state_->constants.end() && known->second) return Value(known->second);
+    return constant(type, Constant::copy_of(data, size));
+  }
+  ConstantRef shared = context().constants.find(id);
+  if (!shared) {
+    shared = Constant::copy_of(data, size);
+    context().constants.insert(id, shared);
+  }
+  return constant(type, shared);
+}
+
+Value Builder::scalar(DType dtype, double value) {
+  const auto single = static_cast<float>(value);
+  if (dtype == DType::fp32) return constant({dtype, {}}, &single);
+  if (dtype == DType::fp16) {
+    const uint16_t half = float_to_half(single);
+    return constant({dtype, {}}, &half);
+  }
+  if (dtype == DType::boolean) return integer(value != 0, dtype);
+  if (value >= 0x1p63) return integer(INT64_MAX, dtype);
+  return integer(value >= -0x1p63 ? static_cast<int64_t>(value) : INT64_MIN, dtype);
+}
+
+Value Builder::integer(int64_t value, DType dtype) {
+  if (is_float(dtype)) return scalar(dtype, static_cast<double>(value));
+  if (dtype == DType::boolean) value = value != 0;
+  return constant({dtype, {}}, &value);  // the low bytes come first
+}
+
+Value Builder::ints(std::span<const int64_t> values, DType dtype) {
+  return cast(constant({DType::int64, {static_cast<int64_t>(values.size())}}, values.data()), dtype);
+}
+
+Value Builder::floats(const Shape& shape, std::span<const float> values) {
+  if (product(shape) != values.size()) fail(values.size(), " values cannot fill the shape ", shape);
+  return constant({DType::fp32, shape}, values.data());
+}
+
+Value Builder::generated(const Type& type, std::string_view name, const Ints& key, Constant::Recipe fill) {
+  check_size(type);
+  const uint64_t id = mix(mix(hash_bytes(name.data(), name.size()), hash_of(type)),
+                          hash_bytes(key.data(), key.size() * sizeof(int64_t)));
+  ConstantRef table = context().constants.find(id);
+  if (!table) {
+    table = Constant::deferred(id, type.bytes(), std::move(fill));
+    context().constants.insert(id, table);
+  }
+  return constant(type, table);
+}
+
+Values Builder::add(const Arguments& arguments) {
+  check_operands(arguments);
+  Storage& storage = state_->storage();
+  Op& op = *new (storage.arena.allocate(sizeof(Op), alignof(Op))) Op{.node = state_->node};
+  storage.assign(op, arguments);
+
+  uint64_t hash = hash_of_params(op);
+  for (const Value input : op.inputs) hash = mix(hash, input ? input.id() : -1);
+  // An op without operands draws random numbers, so it never equals another.
+  const auto earlier = op.inputs.empty() ? state_->ops.end() : state_->ops.find(hash);
+  if (earlier != state_->ops.end() && same_arguments(*earlier->second, op)) {
+    return std::span<const Value>(earlier->second->outputs);
+  }
+
+  OutputTypes types;
+  op.def->infer(op, types);
+  Values outputs;
+  for (size_t i = 0; i < types.size; ++i) {
+    check_size(types.types[i]);
+    outputs.push_back(Value(storage.new_var(types.types[i], this)));
+    outputs[i].var()->producer = &op;
+  }
+  op.outputs = storage.copy<Value>(outputs);
+
+  if (const Values simpler = state_->simplify(*this, op); simpler.empty()) {
+    state_->program.ops.push_back(&op);
+  } else {
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (i >= simpler.size() || simpler[i].type() != outputs[i].type()) {
+        fail("simplifying ", op.def->name, " did not give a ", outputs[i].type());
+      }
+      op.outputs[i] = outputs[i] = simpler[i];
+    }
+  }
+  state_->ops[hash] = &op;
+  return outputs;
+}
+
+}  // namespace coreml_ep::mil

@@ -1,0 +1,148 @@
+#include "mil/constant.h"
+
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cstring>
+#include <new>
+
+namespace coreml_ep::mil {
+namespace {
+
+constexpr size_t kAlignment = 64;
+// From this size memory comes straight from the system, so that a freed weight really leaves the process.
+constexpr size_t kMapped = size_t{256} << 10;
+// A recipe that runs this many others in turn is evaluated at once, which bounds the recursion.
+constexpr int kMaxDepth = 32;
+
+// Holds what nested recipes compute until the outermost one ends, so that none of them runs twice.
+class Evaluating {
+ public:
+  Evaluating() { ++depth; }
+  Evaluating(const Evaluating&) = delete;
+  Evaluating& operator=(const Evaluating&) = delete;
+  ~Evaluating() {
+    if (--depth == 0) kept.clear();
+  }
+  static void keep(const Bytes& bytes) { kept.push_back(bytes); }
+
+ private:
+  static inline thread_local int depth = 0;
+  static inline thread_local std::vector<Bytes> kept;
+};
+
+}  // namespace
+
+std::shared_ptr<std::byte> allocate(size_t size) {
+  size += kAlignment;
+  if (size < kMapped) {
+    return {static_cast<std::byte*>(::operator new(size, std::align_val_t{kAlignment})),
+            [](std::byte* data) { ::operator delete(data, std::align_val_t{kAlignment}); }};
+  }
+  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  madvise(pages, size, MADV_HUGEPAGE);
+#endif
+  return {static_cast<std::byte*>(pages), [size](std::byte* data) { munmap(data, size); }};
+}
+
+uint64_t hash_bytes(const void* data, size_t size) {
+  const auto* bytes = static_cast<const std::byte*>(data);
+  uint64_t hash = mix(1, size), word = 0;
+  for (; size >= 8; size -= 8, bytes += 8) {
+    std::memcpy(&word, bytes, 8);
+    hash = mix(hash, word);
+  }
+  if (size == 0) return hash;
+  word = 0;
+  std::memcpy(&word, bytes, size);
+  return mix(hash, word);
+}
+
+ConstantRef Constant::copy_of(const void* data, size_t size) {
+  if (size <= kSmall) {
+    auto constant = std::make_shared<Constant>(hash_bytes(data, size), size);
+    if (size > 0) std::memcpy(constant->small_, data, size);
+    return constant;
+  }
+  static std::atomic<uint64_t> serial;
+  auto constant = std::make_shared<Constant>(mix(2, ++serial), size);
+  const auto copy = allocate(size);
+  std::memcpy(copy.get(), data, size);
+  constant->held_ = copy;
+  return constant;
+}
+
+ConstantRef Constant::deferred(uint64_t id, size_t size, Recipe recipe, int depth) {
+  if (size <= kSmall) {
+    alignas(16) std::byte content[kSmall];
+    if (size > 0) recipe(content);
+    return copy_of(content, size);
+  }
+  auto constant = std::make_shared<Constant>(id, size);
+  constant->recipe_ = std::move(recipe);
+  constant->depth_ = depth;
+  if (depth > kMaxDepth) {
+    constant->held_ = constant->bytes();
+    constant->recipe_ = nullptr;
+    constant->depth_ = 0;
+  }
+  return constant;
+}
+
+Bytes Constant::bytes() {
+  if (size_ <= kSmall) return {shared_from_this(), small_};
+  const std::scoped_lock lock(mutex_);
+  if (held_) return held_;
+  if (Bytes lent = lent_.lock()) return lent;
+  const Evaluating evaluating;
+  auto made = allocate(size_);
+  recipe_(made.get());
+  Evaluating::keep(made);
+  lent_ = made;
+  return made;
+}
+
+void Constant::release(Recipe restore) {
+  const std::scoped_lock lock(mutex_);
+  if (!held_) return;  // it already has a recipe, which keeps the identities of its sources alive
+  lent_ = held_;
+  held_ = nullptr;
+  recipe_ = std::move(restore);
+}
+
+std::shared_ptr<const void> Constant::find_form(uint64_t key) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [known, form] : forms_) {
+    if (known == key) return form;
+  }
+  return nullptr;
+}
+
+std::shared_ptr<const void> Constant::add_form(uint64_t key, std::shared_ptr<const void> form) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [known, earlier] : forms_) {
+    if (known == key) return earlier;
+  }
+  return forms_.emplace_back(key, std::move(form)).second;
+}
+
+ConstantRef ConstantTable::find(uint64_t id) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(id);
+  return found == entries_.end() ? nullptr : found->second.lock();
+}
+
+void ConstantTable::insert(uint64_t id, const ConstantRef& constant) {
+  const std::scoped_lock lock(mutex_);
+  if (entries_.size() >= sweep_at_) {
+    small_.clear();
+    std::erase_if(entries_, [](const auto& entry) { return entry.second.expired(); });
+    sweep_at_ = 2 * entries_.size() + 4096;
+  }
+  if (constant->small_data()) small_.push_back(constant);
+  entries_[id] = constant;
+}
+
+}  // namespace coreml_ep::mil

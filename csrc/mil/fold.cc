@@ -1,0 +1,97 @@
+#include "mil/fold.h"
+
+#include <bit>
+
+namespace coreml_ep::mil {
+namespace {
+
+constexpr size_t kMaxOutputs = std::tuple_size_v<decltype(OutputTypes::types)>;
+
+bool is_small(Value value) { return !value || value.type().bytes() <= Constant::kSmall; }
+
+std::vector<Bytes> bytes_of(const std::vector<ConstantRef>& constants) {
+  std::vector<Bytes> bytes;
+  bytes.reserve(constants.size());
+  for (const ConstantRef& constant : constants) bytes.push_back(constant ? constant->bytes() : nullptr);
+  return bytes;
+}
+
+// Shape arithmetic takes this way.
+Values fold_now(Builder& b, const Op& op) {
+  const Evaluation evaluate = b.context().evaluator(op);
+  if (!evaluate) return {};
+  std::vector<Bytes> inputs;
+  inputs.reserve(op.inputs.size());
+  for (const Value input : op.inputs)
+    inputs.emplace_back(Bytes(), input ? input.constant()->small_data() : nullptr);
+  alignas(16) std::byte content[kMaxOutputs][Constant::kSmall];
+  SmallVector<std::byte*, kMaxOutputs> outputs;
+  for (size_t i = 0; i < op.outputs.size(); ++i) outputs.push_back(content[i]);
+  evaluate(inputs, outputs);
+  Values results;
+  for (size_t i = 0; i < outputs.size(); ++i) results.push_back(b.constant(op.output(i).type(), outputs[i]));
+  return results;
+}
+
+ConstantRef defer(const Op& op, size_t wanted, uint64_t id, Evaluation evaluate) {
+  std::vector<ConstantRef> sources;
+  int depth = 0;
+  for (const Value input : op.inputs) {
+    sources.push_back(input ? input.constant() : nullptr);
+    if (input) depth = std::max(depth, input.constant()->depth());
+  }
+  Ints sizes;
+  for (const Value output : op.outputs) sizes.push_back(static_cast<int64_t>(output.type().bytes()));
+  auto recipe = [=, sources = std::move(sources), evaluate = std::move(evaluate)](std::byte* out) {
+    std::vector<std::shared_ptr<std::byte>> unwanted;
+    SmallVector<std::byte*, kMaxOutputs> outputs;
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      outputs.push_back(i == wanted ? out : unwanted.emplace_back(allocate(sizes[i])).get());
+    }
+    evaluate(bytes_of(sources), outputs);
+  };
+  return Constant::deferred(id, sizes[wanted], std::move(recipe), depth + 1);
+}
+
+}  // namespace
+
+uint64_t hash_of(const Type& type) {
+  uint64_t hash = mix(3, static_cast<uint64_t>(type.dtype));
+  for (const int64_t size : type.shape) hash = mix(hash, size);
+  return hash;
+}
+
+uint64_t hash_of_params(const Op& op) {
+  uint64_t hash = hash_bytes(op.def->name.data(), op.def->name.size());
+  for (const Param& param : op.params) {
+    // A parameter sets one field.
+    hash = mix(hash, param.integer ^ std::bit_cast<uint64_t>(param.real) ^ param.ints.size());
+    for (const int64_t number : param.ints) hash = mix(hash, number);
+    if (!param.text.empty()) hash = mix(hash, hash_bytes(param.text.data(), param.text.size()));
+  }
+  return hash;
+}
+
+Values fold(Builder& b, const Op& op) {
+  if (std::ranges::all_of(op.inputs, is_small) && std::ranges::all_of(op.outputs, is_small))
+    return fold_now(b, op);
+  uint64_t id = hash_of_params(op);
+  for (const Value input : op.inputs) {
+    id = input ? mix(mix(id, input.constant()->id()), hash_of(input.type())) : mix(id, 0);
+  }
+  Values results;
+  for (size_t i = 0; i < op.outputs.size(); ++i) {
+    id = mix(id, i);
+    ConstantRef constant = b.context().constants.find(id);
+    if (!constant) {
+      Evaluation evaluate = b.context().evaluator(op);
+      if (!evaluate) return {};
+      constant = defer(op, i, id, std::move(evaluate));
+      b.context().constants.insert(id, constant);
+    }
+    results.push_back(b.constant(op.output(i).type(), constant));
+  }
+  return results;
+}
+
+}  // namespace coreml_ep::mil

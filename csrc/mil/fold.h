@@ -1,0 +1,15 @@
+// Constant folding. Small results are computed at once. Large ones get an identity from the op and its
+// operands, and are computed only when somebody needs their bytes.
+#pragma once
+
+#include "mil/builder.h"
+
+namespace coreml_ep::mil {
+
+uint64_t hash_of(const Type& type);
+uint64_t hash_of_params(const Op& op);  // and of the op's name
+
+// The outputs of an op whose operands are all constant, or nothing if it has no kernel.
+Values fold(Builder& b, const Op& op);
+
+}  // namespace coreml_ep::mil
