@@ -1,0 +1,74 @@
+// The library's two entry points, and the factory that makes a provider for each session.
+#include "plugin/provider.h"
+
+namespace coreml_ep::plugin {
+namespace {
+
+// Tensors stay in ordinary memory and Core ML picks its own devices, so the provider stands on the CPU
+// device.
+void offer_device(OrtEpFactory* factory, std::span<const OrtHardwareDevice* const> hardware,
+                  std::span<OrtEpDevice*> offered, size_t& count) {
+  count = 0;
+  for (const OrtHardwareDevice* device : hardware) {
+    if (offered.empty() || api().HardwareDevice_Type(device) != OrtHardwareDeviceType_CPU) continue;
+    offered[count++] = get<OrtEpDevice*>(api().GetEpApi()->CreateEpDevice, factory, device, nullptr, nullptr);
+    return;
+  }
+}
+
+constexpr OrtEpFactory make_factory() {
+  OrtEpFactory factory{kApiVersion};
+  factory.GetName = [](const OrtEpFactory*) noexcept -> const char* { return runtime::kProviderName; };
+  factory.GetVendor = [](const OrtEpFactory*) noexcept { return "onnxruntime-ep-coreml"; };
+  factory.GetVendorId = [](const OrtEpFactory*) noexcept { return uint32_t{0}; };
+  factory.GetVersion = [](const OrtEpFactory*) noexcept { return COREML_EP_VERSION; };
+  factory.GetSupportedDevices = [](OrtEpFactory* self, const OrtHardwareDevice* const* hardware, size_t size,
+                                   OrtEpDevice** offered, size_t room, size_t* count) noexcept {
+    return guarded([&] { offer_device(self, {hardware, size}, {offered, room}, *count); });
+  };
+  factory.CreateEp = [](OrtEpFactory*, const OrtHardwareDevice* const*, const OrtKeyValuePairs* const*,
+                        size_t, const OrtSessionOptions* options, const OrtLogger* logger,
+                        OrtEp** provider) noexcept {
+    return guarded([&] { *provider = new Provider(options, logger); });
+  };
+  factory.ReleaseEp = [](OrtEpFactory*, OrtEp* provider) noexcept {
+    delete static_cast<Provider*>(provider);
+  };
+  factory.CreateAllocator = [](OrtEpFactory*, const OrtMemoryInfo*, const OrtKeyValuePairs*,
+                               OrtAllocator** allocator) noexcept -> OrtStatus* {
+    *allocator = nullptr;
+    return nullptr;
+  };
+  factory.ReleaseAllocator = [](OrtEpFactory*, OrtAllocator*) noexcept {};
+  factory.CreateDataTransfer = [](OrtEpFactory*, OrtDataTransferImpl** transfer) noexcept -> OrtStatus* {
+    *transfer = nullptr;
+    return nullptr;
+  };
+  factory.IsStreamAware = [](const OrtEpFactory*) noexcept { return false; };
+  return factory;
+}
+
+// It is never freed, because sessions can outlive its release.
+constinit OrtEpFactory the_factory = make_factory();
+
+}  // namespace
+}  // namespace coreml_ep::plugin
+
+extern "C" {
+
+[[gnu::visibility("default")]] OrtStatus* CreateEpFactories(const char*, const OrtApiBase* base,
+                                                            const OrtLogger*, OrtEpFactory** factories,
+                                                            size_t room, size_t* count) {
+  using namespace coreml_ep::plugin;
+  if (!load_api(*base)) {
+    return base->GetApi(1)->CreateStatus(ORT_FAIL,
+                                         "The Core ML provider needs a newer ONNX Runtime: 1.26 or later.");
+  }
+  *count = room > 0 ? 1 : 0;
+  if (room > 0) factories[0] = &the_factory;
+  return nullptr;
+}
+
+[[gnu::visibility("default")]] OrtStatus* ReleaseEpFactory(OrtEpFactory*) { return nullptr; }
+
+}  // extern "C"

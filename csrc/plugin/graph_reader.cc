@@ -1,0 +1,242 @@
+#include "plugin/graph_reader.h"
+
+namespace coreml_ep::plugin {
+namespace {
+
+using builders::GraphValue;
+using ValueInfos = std::vector<const OrtValueInfo*>;
+
+template <class Item, class Count, class Fill, class Owner>
+std::vector<const Item*> list(Count count, Fill fill, const Owner* owner) {
+  std::vector<const Item*> items(get<size_t>(count, owner));
+  if (!items.empty()) check(fill(owner, items.data(), items.size()));
+  return items;
+}
+
+ValueInfos inputs_of(const OrtNode* node) {
+  return list<OrtValueInfo>(api().Node_GetNumInputs, api().Node_GetInputs, node);
+}
+
+ValueInfos outputs_of(const OrtNode* node) {
+  return list<OrtValueInfo>(api().Node_GetNumOutputs, api().Node_GetOutputs, node);
+}
+
+template <class Function, class Owner>
+std::string text_of(Function function, const Owner* owner) {
+  const char* text = get<const char*>(function, owner);
+  return text ? text : "";
+}
+
+// A node without a name goes by its first output's.
+std::string name_of(const OrtNode* node) {
+  std::string name = text_of(api().Node_GetName, node);
+  if (!name.empty()) return name;
+  for (const OrtValueInfo* output : outputs_of(node)) {
+    if (output) return text_of(api().GetValueInfoName, output);
+  }
+  return text_of(api().Node_GetOperatorType, node);
+}
+
+std::pair<int, mil::Shape> type_and_shape_of(const OrtValue* value) {
+  ONNXTensorElementDataType type{};
+  const int64_t* sizes = nullptr;
+  size_t rank = 0;
+  check(api().GetTensorElementTypeAndShapeDataReference(value, &type, &sizes, &rank));
+  return {type, std::span(sizes, rank)};
+}
+
+// Null if we lack its type.
+mil::ConstantRef copy_of(const OrtValue* value) {
+  if (!builders::dtype_of_onnx(type_and_shape_of(value).first)) return nullptr;
+  const runtime::Tensor tensor = view_of(value);
+  return mil::Constant::copy_of(tensor.data, tensor.type.bytes());
+}
+
+template <class T>
+std::vector<T> read_elements(const OrtOpAttr* attribute, OrtOpAttrType type) {
+  size_t bytes = 0;
+  succeeded(api().ReadOpAttr(attribute, type, nullptr, 0, &bytes));  // fails, but gives the size
+  std::vector<T> elements(bytes / sizeof(T));
+  if (bytes > 0) check(api().ReadOpAttr(attribute, type, elements.data(), bytes, &bytes));
+  return elements;
+}
+
+template <class T>
+T read_number(const OrtOpAttr* attribute, OrtOpAttrType type) {
+  T number{};
+  get<size_t>(api().ReadOpAttr, attribute, type, &number, sizeof(number));
+  return number;
+}
+
+std::vector<std::string> split_at_nulls(const std::vector<char>& text) {
+  std::vector<std::string> parts;
+  for (auto start = text.begin(); start < text.end();) {
+    const auto end = std::find(start, text.end(), '\0');
+    parts.emplace_back(start, end);
+    start = end + (end != text.end());
+  }
+  return parts;
+}
+
+builders::Attribute read_tensor(const OrtOpAttr* attribute) {
+  OrtValue* value = nullptr;
+  if (!succeeded(api().OpAttr_GetTensorAttributeAsOrtValue(attribute, &value))) return {};
+  const std::shared_ptr<OrtValue> owner(value, api().ReleaseValue);
+  const auto [type, shape] = type_and_shape_of(value);
+  return builders::TensorAttribute{type, shape, copy_of(value)};
+}
+
+builders::Attribute read_attribute(const OrtOpAttr* attribute) {
+  OrtOpAttrType type{};
+  if (!succeeded(api().OpAttr_GetType(attribute, &type))) return {};
+  switch (type) {
+    case ORT_OP_ATTR_INT:
+      return read_number<int64_t>(attribute, type);
+    case ORT_OP_ATTR_FLOAT:
+      return read_number<float>(attribute, type);
+    case ORT_OP_ATTR_INTS:
+      return mil::Ints(read_elements<int64_t>(attribute, type));
+    case ORT_OP_ATTR_FLOATS:
+      return read_elements<float>(attribute, type);
+    case ORT_OP_ATTR_STRING: {
+      const auto text = read_elements<char>(attribute, type);
+      return std::string(text.begin(), text.end());
+    }
+    case ORT_OP_ATTR_STRINGS:
+      return split_at_nulls(read_elements<char>(attribute, type));
+    case ORT_OP_ATTR_TENSOR:
+      return read_tensor(attribute);
+    default:
+      return {};
+  }
+}
+
+void read_declared_type(const OrtValueInfo* info, GraphValue& value) {
+  const OrtTypeInfo* type = nullptr;
+  if (!succeeded(api().GetValueInfoTypeInfo(info, &type)) || !type) return;
+  if (get<ONNXType>(api().GetOnnxTypeFromTypeInfo, type) != ONNX_TYPE_TENSOR) return;
+  const auto* tensor = get<const OrtTensorTypeAndShapeInfo*>(api().CastTypeInfoToTensorInfo, type);
+  value.onnx_type = get<ONNXTensorElementDataType>(api().GetTensorElementType, tensor);
+  if (!api().TensorTypeAndShape_HasShape(tensor)) return;
+  mil::Shape shape(get<size_t>(api().GetDimensionsCount, tensor));
+  check(api().GetDimensions(tensor, shape.data(), shape.size()));
+  for (int64_t& size : shape) size = std::max<int64_t>(size, -1);
+  value.shape = shape;
+}
+
+bool is_declared_large(const GraphValue& value) {
+  const auto dtype = builders::dtype_of_onnx(value.onnx_type);
+  if (!dtype || !value.shape || value.shape->contains(-1)) return false;
+  double bits = mil::bits_of(*dtype);
+  for (const int64_t size : *value.shape) bits *= static_cast<double>(size);
+  return bits > 8 * mil::Constant::kSmall;
+}
+
+class GraphReader {
+ public:
+  // Without `weights`, only small constants get their data.
+  GraphReader(const OrtGraph* source, Weights* weights) : weights_(weights) {
+    for (const OrtNode* node : nodes_of(source)) graph.nodes.push_back(read_node(node));
+  }
+
+  // -1 for an absent value.
+  int index_of(const OrtValueInfo* info) {
+    if (!info) return -1;
+    const std::string_view name = get<const char*>(api().GetValueInfoName, info);
+    if (name.empty()) return -1;
+    const auto [entry, is_new] = indices_.emplace(name, static_cast<int>(graph.values.size()));
+    if (is_new) graph.values.push_back(read_value(info, name));
+    return entry->second;
+  }
+
+  std::vector<int> indices_of(const ValueInfos& infos) {
+    std::vector<int> indices;
+    for (const OrtValueInfo* info : infos) indices.push_back(index_of(info));
+    return indices;
+  }
+
+  builders::Graph graph;
+
+ private:
+  GraphValue read_value(const OrtValueInfo* info, std::string_view name) {
+    GraphValue value{.name = std::string(name)};
+    read_declared_type(info, value);
+    value.is_constant = get<bool>(api().ValueInfo_IsConstantInitializer, info);
+    if (!value.is_constant || (!weights_ && is_declared_large(value))) return value;
+
+    const auto* tensor = get<const OrtValue*>(api().ValueInfo_GetInitializerValue, info);
+    if (!tensor) mil::fail("ONNX Runtime has no data for the initializer ", name, ".");
+    std::tie(value.onnx_type, value.shape) = type_and_shape_of(tensor);
+    if (weights_) {
+      mil::ConstantRef& shared = (*weights_)[value.name];
+      if (!shared) shared = copy_of(tensor);
+      value.data = shared;
+    } else if (!is_declared_large(value)) {
+      value.data = copy_of(tensor);
+    }
+    return value;
+  }
+
+  builders::GraphNode read_node(const OrtNode* source) {
+    builders::GraphNode node{
+        .name = name_of(source),
+        .domain = text_of(api().Node_GetDomain, source),
+        .op_type = text_of(api().Node_GetOperatorType, source),
+        .opset = get<int>(api().Node_GetSinceVersion, source),
+        .inputs = indices_of(inputs_of(source)),
+        .outputs = indices_of(outputs_of(source)),
+        .implicit_inputs = indices_of(
+            list<OrtValueInfo>(api().Node_GetNumImplicitInputs, api().Node_GetImplicitInputs, source)),
+    };
+    if (node.domain == "ai.onnx") node.domain.clear();
+    for (const auto* attribute :
+         list<OrtOpAttr>(api().Node_GetNumAttributes, api().Node_GetAttributes, source)) {
+      node.attributes.emplace_back(text_of(api().OpAttr_GetName, attribute), read_attribute(attribute));
+    }
+    return node;
+  }
+
+  Weights* weights_;
+  std::unordered_map<std::string_view, int> indices_;
+};
+
+}  // namespace
+
+std::vector<const OrtNode*> nodes_of(const OrtGraph* graph) {
+  return list<OrtNode>(api().Graph_GetNumNodes, api().Graph_GetNodes, graph);
+}
+
+runtime::Offer read_offer(const OrtGraph* graph) {
+  GraphReader reader(graph, nullptr);
+  reader.graph.inputs =
+      reader.indices_of(list<OrtValueInfo>(api().Graph_GetNumInputs, api().Graph_GetInputs, graph));
+  reader.graph.outputs =
+      reader.indices_of(list<OrtValueInfo>(api().Graph_GetNumOutputs, api().Graph_GetOutputs, graph));
+  runtime::Offer offer{.graph = std::move(reader.graph)};
+  for (const OrtNode* node : nodes_of(graph)) offer.providers.push_back(text_of(api().Node_GetEpName, node));
+  if (const auto* parent = get<const OrtNode*>(api().Graph_GetParentNode, graph))
+    offer.body_of = name_of(parent);
+  return offer;
+}
+
+FusedGraph read_fused(const OrtGraph* graph, const OrtNode* fused_node, Weights& weights) {
+  GraphReader reader(graph, &weights);
+  FusedGraph fused;
+  const std::vector<int> inputs = reader.indices_of(inputs_of(fused_node));
+  for (size_t slot = 0; slot < inputs.size(); ++slot) {
+    if (inputs[slot] < 0 || reader.graph.values[inputs[slot]].is_constant) continue;
+    reader.graph.inputs.push_back(inputs[slot]);
+    fused.input_slots.push_back(slot);
+  }
+  reader.graph.outputs = reader.indices_of(outputs_of(fused_node));
+  fused.graph = std::move(reader.graph);
+  return fused;
+}
+
+runtime::Tensor view_of(const OrtValue* value) {
+  const auto [type, shape] = type_and_shape_of(value);
+  return {{builders::dtype_of_onnx(type).value_or(runtime::kOpaque), shape},
+          get<const void*>(api().GetTensorData, value)};
+}
+
+}  // namespace coreml_ep::plugin

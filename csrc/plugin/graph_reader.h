@@ -1,0 +1,28 @@
+// Copies ONNX Runtime's graphs, which live for one call, into the plain form that the rest of the code reads.
+#pragma once
+
+#include <map>
+
+#include "plugin/api.h"
+#include "runtime/session.h"
+
+namespace coreml_ep::plugin {
+
+std::vector<const OrtNode*> nodes_of(const OrtGraph* graph);
+
+// For the capability check. It reads no weights.
+runtime::Offer read_offer(const OrtGraph* graph);
+
+// The copies made so far for one graph, by name, so that its partitions share them.
+using Weights = std::map<std::string, mil::ConstantRef>;
+
+struct FusedGraph {
+  builders::Graph graph;            // with the fused node's outputs, and its inputs that are not constant
+  std::vector<size_t> input_slots;  // where each of those inputs stands among the fused node's
+};
+FusedGraph read_fused(const OrtGraph* graph, const OrtNode* fused_node, Weights& weights);
+
+// The elements stay ONNX Runtime's.
+runtime::Tensor view_of(const OrtValue* value);
+
+}  // namespace coreml_ep::plugin

@@ -1,0 +1,20 @@
+// The function that ONNX Runtime calls for a fused node. It hands the run's tensors and threads to a
+// partition.
+#pragma once
+
+#include "plugin/api.h"
+#include "runtime/partition.h"
+
+namespace coreml_ep::plugin {
+
+class Kernel : public OrtNodeComputeInfo {
+ public:
+  // `input_slots` says where each input of the partition stands among the node's.
+  Kernel(std::shared_ptr<runtime::Partition> partition, std::vector<size_t> input_slots);
+
+ private:
+  std::shared_ptr<runtime::Partition> partition_;
+  std::vector<size_t> input_slots_;
+};
+
+}  // namespace coreml_ep::plugin

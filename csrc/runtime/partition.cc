@@ -1,0 +1,220 @@
+#include "runtime/partition.h"
+
+#include <chrono>
+#include <cstring>
+#include <utility>
+
+namespace coreml_ep::runtime {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+void append_bytes(std::string& key, const void* data, size_t size) {
+  if (size > 0) key.append(static_cast<const char*>(data), size);
+}
+
+std::vector<double> first_values(const Tensor& tensor, mil::Context& context) {
+  mil::Builder b(context);
+  const int64_t count = std::min(tensor.type.count(), 2 * mil::kMaxRank);
+  return b.constant({tensor.type.dtype, {count}}, tensor.data).reals();
+}
+
+bool overlap(const void* a, size_t a_size, const void* b, size_t b_size) {
+  const auto a_start = reinterpret_cast<uintptr_t>(a), b_start = reinterpret_cast<uintptr_t>(b);
+  return a_start < b_start + b_size && b_start < a_start + a_size;
+}
+
+}  // namespace
+
+// What one run works in. It is kept for the next, so that a known shape allocates nothing.
+struct Partition::Workspace {
+  std::shared_ptr<std::byte> memory;
+  size_t memory_bytes = 0;
+  std::string key;
+  std::vector<Tensor> tensors;
+  std::vector<const void*> inputs;
+  std::vector<void*> outputs;
+  std::vector<size_t> output_bytes;
+  std::vector<mil::Bytes> copies;
+
+  void reserve(size_t bytes) {
+    if (memory && bytes <= memory_bytes) return;
+    // Decoding grows a little at every step, and fresh pages are slow. Untouched ones cost nothing.
+    const size_t larger = std::max(bytes, memory_bytes + memory_bytes / 4);
+    memory = nullptr;
+    memory = mil::allocate(larger);
+    memory_bytes = larger;
+  }
+
+  // IOBinding lets one buffer be both an input and an output, as for a recurrent state.
+  const void* apart_from_outputs(const Tensor& input) {
+    const size_t bytes = input.type.bytes();
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (!overlap(input.data, bytes, outputs[i], output_bytes[i])) continue;
+      const auto copy = mil::allocate(bytes);
+      std::memcpy(copy.get(), input.data, bytes);
+      return copies.emplace_back(copy).get();
+    }
+    return input.data;
+  }
+};
+
+class Partition::Loan {
+ public:
+  explicit Loan(Partition& owner) : owner_(owner) {
+    const std::scoped_lock lock(owner.mutex_);
+    if (owner.idle_.empty()) {
+      work_ = std::make_unique<Workspace>();
+    } else {
+      work_ = std::move(owner.idle_.back());
+      owner.idle_.pop_back();
+    }
+  }
+  ~Loan() {
+    work_->copies.clear();
+    const std::scoped_lock lock(owner_.mutex_);
+    owner_.idle_.push_back(std::move(work_));
+  }
+  Workspace& operator*() const { return *work_; }
+
+ private:
+  Partition& owner_;
+  std::unique_ptr<Workspace> work_;
+};
+
+Partition::Partition(builders::Graph graph, const cpu::Settings& settings, Accelerator* accelerator, Log log)
+    : lowering_(std::move(graph)),
+      settings_(settings),
+      log_(std::move(log)),
+      accelerated_(accelerator ? accelerator->add_partition(lowering_.context()) : nullptr) {}
+
+Partition::~Partition() = default;
+
+ShapeTable::Entry Partition::specialise(std::span<const Tensor> inputs) const {
+  const auto start = Clock::now();
+  auto shape = std::make_shared<Specialisation>();
+  mil::Program program = lowering_.build(inputs);
+  for (const mil::Port& port : program.inputs) {
+    if (port.noise) shape->noise.push_back({*port.noise, static_cast<size_t>(port.value.count()), 0});
+  }
+  shape->plan = std::make_unique<cpu::Plan>(std::move(program), *lowering_.context(), settings_);
+  shape->memory_bytes = shape->plan->arena_bytes();
+  for (NoiseInput& input : shape->noise) {
+    input.offset = mil::round_up(shape->memory_bytes, 64);
+    shape->memory_bytes = input.offset + input.count * sizeof(float);
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    shape->inputs.push_back({inputs[i].type.shape});
+    if (lowering_.needs_value(i)) shape->inputs[i].values = first_values(inputs[i], *lowering_.context());
+  }
+  shape->specialise_seconds = seconds_since(start);
+  return shape;
+}
+
+ShapeTable::Entry Partition::find_or_specialise(std::span<const Tensor> inputs, std::string& key) {
+  key.clear();
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const mil::Shape& shape = inputs[i].type.shape;
+    const size_t rank = shape.size();
+    append_bytes(key, &rank, sizeof(rank));
+    append_bytes(key, shape.data(), rank * sizeof(int64_t));
+    if (lowering_.needs_value(i)) append_bytes(key, inputs[i].data, inputs[i].type.bytes());
+  }
+  if (auto known = shapes_.find(key)) return known;
+
+  // These may enter Python when they are made or dropped, so they outlive the lock.
+  const auto accelerated = accelerated_ ? accelerated_->add_shape() : nullptr;
+  std::vector<ShapeTable::Entry> evicted;
+  ShapeTable::Entry shape;
+  {
+    const std::scoped_lock lock(specialising_);
+    if (auto known = shapes_.find(key)) return known;
+    shape = specialise(inputs);
+    shape->key = key;
+    shape->accelerated = accelerated;
+    evicted = shapes_.insert(shape);
+  }
+  std::string message = "Specialised a partition for";
+  for (const Tensor& input : inputs) message += " " + mil::to_text(input.type);
+  log_(Severity::verbose, message);
+  return shape;
+}
+
+void Partition::prepare() {
+  const auto inputs = lowering_.fixed_inputs();
+  if (!inputs) return;
+  try {
+    std::string key;
+    const auto shape = find_or_specialise(*inputs, key);
+    if (shape->accelerated) shape->accelerated->prepare([&] { return lowering_.build(*inputs); });
+  } catch (const std::runtime_error& error) {
+    // The declared shapes may be stale, or the branch never taken. A run that meets the fault reports it.
+    log_(Severity::info,
+         mil::text("A partition could not be prepared for its declared shapes: ", error.what()));
+  }
+}
+
+void Partition::bind(const Specialisation& shape, const RunContext& context, Workspace& work) {
+  work.reserve(shape.memory_bytes);
+  work.outputs.clear();
+  work.output_bytes.clear();
+  for (const mil::Type& type : shape.plan->output_types()) {
+    work.outputs.push_back(context.allocate_output(work.outputs.size(), type.shape));
+    work.output_bytes.push_back(type.bytes());
+  }
+  work.inputs.clear();
+  for (size_t i = 0; i < work.tensors.size(); ++i) {
+    if (!lowering_.needs_value(i)) work.inputs.push_back(work.apart_from_outputs(work.tensors[i]));
+  }
+  const uint64_t run = shape.noise.empty() ? 0 : noise_.next_run();
+  for (const NoiseInput& input : shape.noise) {
+    auto* numbers = reinterpret_cast<float*>(work.memory.get() + input.offset);
+    noise_.draw(input.noise, run, work.inputs.size(), {numbers, input.count});
+    work.inputs.push_back(numbers);
+  }
+}
+
+void Partition::run_on_cpu(const cpu::Plan& plan, std::span<const void* const> inputs,
+                           std::span<void* const> outputs, std::byte* arena, const cpu::HostPool& pool) {
+  if (!profiling_) return plan.run(inputs, outputs, arena, {pool});
+  std::vector<cpu::StepTime> steps;
+  plan.run(inputs, outputs, arena, {pool, &steps});
+  const std::scoped_lock lock(mutex_);
+  profile_.insert(profile_.end(), steps.begin(), steps.end());
+}
+
+void Partition::run(const RunContext& context) {
+  const Loan loan(*this);
+  Workspace& work = *loan;
+  work.tensors.resize(lowering_.graph().inputs.size());
+  for (size_t i = 0; i < work.tensors.size(); ++i) work.tensors[i] = context.input(i);
+  const auto shape = find_or_specialise(work.tensors, work.key);
+
+  const auto start = Clock::now();
+  bind(*shape, context, work);
+  const auto on_cpu = [&](std::span<const void* const> inputs, std::span<void* const> outputs) {
+    run_on_cpu(*shape->plan, inputs, outputs, work.memory.get(), context.pool());
+  };
+  bool accelerated = false;
+  if (shape->accelerated) {
+    const auto build = [&] { return lowering_.build(work.tensors); };
+    accelerated = shape->accelerated->run(work.inputs, work.outputs, build, std::cref(on_cpu));
+  } else {
+    on_cpu(work.inputs, work.outputs);
+  }
+  const double seconds = seconds_since(start);
+  shape->counter.add(seconds, accelerated);
+  counter_.add(seconds, accelerated);
+}
+
+std::vector<cpu::StepTime> Partition::finish_profile() {
+  const std::scoped_lock lock(mutex_);
+  profiling_ = false;
+  return std::exchange(profile_, {});
+}
+
+}  // namespace coreml_ep::runtime

@@ -1,0 +1,68 @@
+// One fused node at run time. It finds or makes the plan for a run's shapes, lends it memory, and lets
+// Core ML serve the run where the session has it. Several threads may run it at once.
+#pragma once
+
+#include "runtime/lowering.h"
+#include "runtime/noise.h"
+#include "runtime/shape_table.h"
+
+namespace coreml_ep::runtime {
+
+// What a run needs from the host.
+class RunContext {
+ public:
+  virtual Tensor input(size_t index) const = 0;
+  virtual void* allocate_output(size_t index, const mil::Shape& shape) const = 0;
+  virtual cpu::HostPool pool() const = 0;
+
+ protected:
+  ~RunContext() = default;
+};
+
+enum class Severity : uint8_t { verbose, info, warning };
+using Log = std::function<void(Severity severity, const std::string& message)>;
+
+class Partition {
+ public:
+  // Without an accelerator, the CPU back end serves every run.
+  Partition(builders::Graph graph, const cpu::Settings& settings, Accelerator* accelerator, Log log);
+  ~Partition();
+
+  // Does the first run's work ahead of time if the model fixes the shapes.
+  void prepare();
+  void run(const RunContext& context);
+
+  const Lowering& lowering() const { return lowering_; }
+  const ShapeTable& shapes() const { return shapes_; }
+  RunCounts counts() const { return counter_.read(); }
+
+  // Between these two calls, every step that the CPU back end runs is recorded.
+  void start_profile() { profiling_ = true; }
+  std::vector<cpu::StepTime> finish_profile();
+
+ private:
+  struct Workspace;
+  class Loan;
+
+  ShapeTable::Entry find_or_specialise(std::span<const Tensor> inputs, std::string& key);
+  ShapeTable::Entry specialise(std::span<const Tensor> inputs) const;
+  void bind(const Specialisation& shape, const RunContext& context, Workspace& work);
+  void run_on_cpu(const cpu::Plan& plan, std::span<const void* const> inputs, std::span<void* const> outputs,
+                  std::byte* arena, const cpu::HostPool& pool);
+
+  const Lowering lowering_;
+  const cpu::Settings settings_;
+  const Log log_;
+  std::shared_ptr<AcceleratedPartition> accelerated_;
+  ShapeTable shapes_;
+  NoiseSource noise_;
+  RunCounter counter_;
+  std::mutex specialising_;  // so that two new shapes do not both pack the weights
+
+  std::mutex mutex_;  // for the members below
+  std::vector<std::unique_ptr<Workspace>> idle_;
+  std::vector<cpu::StepTime> profile_;
+  std::atomic<bool> profiling_ = false;
+};
+
+}  // namespace coreml_ep::runtime

@@ -1,0 +1,136 @@
+#include "runtime/session.h"
+
+#include <utility>
+
+namespace coreml_ep::runtime {
+namespace {
+
+struct Mailbox {
+  std::mutex mutex;
+  std::map<std::string, std::weak_ptr<Session>> sessions;
+};
+
+Mailbox& mailbox() {
+  static Mailbox box;
+  return box;
+}
+
+// Names of nodes need not be unique, but those of values are.
+std::string key_of(const builders::Graph& graph, const builders::GraphNode& node) {
+  for (const int output : node.outputs) {
+    if (output >= 0) return graph.values[output].name;
+  }
+  return node.name;
+}
+
+}  // namespace
+
+Session::Session(Options options, bool inspect, Log log)
+    : options_(std::move(options)),
+      inspect_(inspect),
+      log_(std::move(log)),
+      backend_(inspect ? "CPU" : options_.backend()) {
+  if (inspect) return;
+  if (options_.text("ModelFormat") == "NeuralNetwork") {
+    warn("ModelFormat=NeuralNetwork is served by an ML Program. Remove the option to silence this warning.");
+  }
+  log_(Severity::info, "The back end is " + backend_ + ".");
+  if (backend_ == "CoreML" || backend_ == "Simulator") {
+    OptionValues values = options_.all();
+    values["Backend"] = backend_;
+    accelerator_ = Accelerator::create(values);
+    return;
+  }
+  for (const auto& [key, reason] : options_.ignored_on_cpu()) {
+    const bool awaited = key == "ProfileComputePlan" && options_.flag(key);
+    log_(awaited ? Severity::warning : Severity::info, mil::text(key, " has no effect: ", reason, "."));
+  }
+}
+
+void Session::warn(const std::string& message) {
+  warnings_.push_back(message);
+  log_(Severity::warning, message);
+  warn_in_host(message);
+}
+
+void Session::note_refusals(const Offer& offer, const partition::Placement& placement) {
+  std::optional<std::unordered_map<std::string_view, const RefusedNode*>> earlier;
+  for (const partition::Refusal& refusal : placement.refusals) {
+    if (offer.providers[refusal.node] == kProviderName) continue;
+    const builders::GraphNode& node = offer.graph.nodes[refusal.node];
+    std::string key = offer.body_of + '\n' + key_of(offer.graph, node);
+    RefusedNode note{node.name, node.op_type, offer.body_of, refusal.cause, refusal.reason};
+    if (refusal.cause == partition::Cause::assigned) {
+      // What we left out in the last round has since gone to another provider, and keeps its reason.
+      if (!earlier) {
+        earlier.emplace();
+        for (const auto& [earlier_key, earlier_note] : last_round_)
+          earlier->emplace(earlier_key, &earlier_note);
+      }
+      if (const auto found = earlier->find(key); found != earlier->end()) note = *found->second;
+    } else {
+      log_(Severity::info,
+           mil::text(node.name, " (", node.op_type, ") stays with ONNX Runtime: ", note.reason, "."));
+    }
+    this_round_.emplace_back(std::move(key), std::move(note));
+  }
+  if (offer.body_of.empty()) last_round_ = std::exchange(this_round_, {});
+}
+
+std::vector<std::vector<int>> Session::place(const Offer& offer) {
+  std::vector<bool> assigned;
+  for (const std::string& provider : offer.providers) assigned.push_back(!provider.empty());
+  const builders::Graph& graph = offer.graph;
+  partition::Placement placement =
+      partition::place(graph, assigned,
+                       {.is_body = !offer.body_of.empty(),
+                        .enable_on_bodies = options_.flag("EnableOnSubgraphs"),
+                        .require_static_shapes = options_.flag("RequireStaticInputShapes")});
+  note_refusals(offer, placement);
+
+  offered_body_of_ = offer.body_of;
+  offered_boundaries_.clear();
+  std::vector<std::vector<int>> groups;
+  for (partition::Piece& piece : placement.pieces) {
+    if (const auto& boundary = piece.boundary) {
+      const builders::GraphNode& node = graph.nodes[boundary->node];
+      offered_boundaries_[key_of(graph, graph.nodes[piece.nodes[0]])] = {
+          node.name, node.op_type, boundary->data_decides_shape, boundary->reason};
+    }
+    groups.push_back(std::move(piece.nodes));
+  }
+  return groups;
+}
+
+std::shared_ptr<Partition> Session::compile(builders::Graph graph) {
+  std::optional<BoundaryNote> boundary;
+  for (const builders::GraphNode& node : graph.nodes) {
+    const auto found = offered_boundaries_.find(key_of(graph, node));
+    if (found != offered_boundaries_.end()) boundary = found->second;
+  }
+  log_(Severity::info, mil::text("Partition ", partitions_.size(), " has ", graph.nodes.size(), " nodes",
+                                 boundary ? ". It is apart because " + boundary->reason : "", "."));
+  auto partition = std::make_shared<Partition>(std::move(graph), cpu::Settings{}, accelerator_.get(), log_);
+  if (!inspect_) partition->prepare();
+  partitions_.push_back({partition, offered_body_of_, std::move(boundary)});
+  return partition;
+}
+
+std::vector<RefusedNode> Session::refusals() const {
+  std::vector<RefusedNode> refusals;
+  for (const auto& entry : last_round_) refusals.push_back(entry.second);
+  return refusals;
+}
+
+void Session::publish(const std::string& token) {
+  const std::scoped_lock lock(mailbox().mutex);
+  mailbox().sessions[token] = weak_from_this();
+}
+
+std::shared_ptr<Session> Session::claim(const std::string& token) {
+  const std::scoped_lock lock(mailbox().mutex);
+  const auto entry = mailbox().sessions.extract(token);
+  return entry ? entry.mapped().lock() : nullptr;
+}
+
+}  // namespace coreml_ep::runtime

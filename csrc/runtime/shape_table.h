@@ -1,0 +1,71 @@
+// A partition's plans by input shapes and needed values. It is bounded, and forgets the least recently used.
+// A run holds its entry, so eviction never disturbs it.
+#pragma once
+
+#include <atomic>
+#include <list>
+
+#include "cpu/plan.h"
+#include "runtime/accelerator.h"
+
+namespace coreml_ep::runtime {
+
+struct RunCounts {
+  int64_t runs = 0;
+  int64_t accelerated_runs = 0;  // that the CPU back end did not have to serve
+  double seconds = 0;
+  double fastest_seconds = 0;
+};
+
+// RunCounts that several threads add to.
+class RunCounter {
+ public:
+  void add(double seconds, bool accelerated);
+  RunCounts read() const;
+
+ private:
+  mutable std::mutex mutex_;
+  RunCounts counts_;
+};
+
+struct InputSummary {
+  mil::Shape shape;
+  std::optional<std::vector<double>> values;  // the first few, where they decide a shape
+};
+
+struct NoiseInput {
+  mil::Noise noise;
+  size_t count;
+  size_t offset;  // in the run's memory, after the plan's arena
+};
+
+struct Specialisation {
+  std::string key;
+  std::vector<InputSummary> inputs;
+  std::unique_ptr<cpu::Plan> plan;
+  std::vector<NoiseInput> noise;
+  size_t memory_bytes = 0;
+  std::shared_ptr<AcceleratedShape> accelerated;  // null on the CPU back end
+  double specialise_seconds = 0;
+  RunCounter counter;
+};
+
+class ShapeTable {
+ public:
+  using Entry = std::shared_ptr<Specialisation>;
+
+  Entry find(std::string_view key);
+  // Returns what it evicts, for the caller to drop when it holds no lock. The key must be new.
+  [[nodiscard]] std::vector<Entry> insert(const Entry& entry);
+  std::vector<Entry> entries() const;  // the most recent first
+  int64_t evicted() const { return evicted_; }
+
+ private:
+  mutable std::mutex mutex_;
+  std::list<Entry> recent_;
+  std::unordered_map<std::string_view, std::list<Entry>::iterator> by_key_;
+  size_t memory_bytes_ = 0;
+  std::atomic<int64_t> evicted_ = 0;
+};
+
+}  // namespace coreml_ep::runtime

@@ -1,0 +1,23 @@
+"""A Core ML execution provider for stock ONNX Runtime.
+
+import onnxruntime as ort
+import onnxruntime_ep_coreml as coreml
+
+session = ort.InferenceSession("model.onnx", providers=[coreml.provider()])
+print(coreml.report(session))
+"""
+
+from ._options import ProviderOptions
+from ._registration import get_ep_name, get_library_path, provider, register
+from ._session import wait_for_compiles
+from .coreml.status import CoreMLWarning
+
+__all__ = [
+    "CoreMLWarning",
+    "ProviderOptions",
+    "get_ep_name",
+    "get_library_path",
+    "provider",
+    "register",
+    "wait_for_compiles",
+]

@@ -1,0 +1,45 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+import harness
+from harness.checking import BACKENDS
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", choices=BACKENDS, help="run `check` on this back end only")
+
+
+def chosen_backends(config):
+    return config.getoption("--backend") or ["CPU"]
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `backend` runs once for each."""
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "backend" in metafunc.fixturenames and not any("backend" in mark.args[0] for mark in marks):
+        metafunc.parametrize("backend", chosen_backends(metafunc.config))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_model_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ORT_COREML_CACHE_DIR", str(tmp_path_factory.mktemp("model-cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def check(pytestconfig):
+    """`harness.check`, on the back ends that the command line allows."""
+
+    def check_on_chosen(model, feeds=None, *, backends=BACKENDS, **arguments):
+        backends = [each for each in backends or BACKENDS if each in chosen_backends(pytestconfig)]
+        if not backends:
+            pytest.skip("it is for another back end")
+        return harness.check(model, feeds, backends=backends, **arguments)
+
+    return check_on_chosen
