@@ -36,16 +36,17 @@ class Simulator:
         if data.keys() != features.keys():
             raise RuntimeError(f"The model takes the features {list(features)}, but got {list(data)}.")
         arrays = [
-            _draw(noise, shape) if noise else _accept(features[name], data[name])
+            draw_noise(np.random.default_rng(), noise, shape)
+            if noise
+            else _accept(features[name], data[name])
             for name, shape, noise in self._inputs
         ]
         results = (y.astype(np.float32) if y.dtype == np.float16 else y for y in self._plan.run(arrays))
         return dict(zip(self._outputs, results, strict=True))
 
 
-def _draw(noise: str, shape: tuple[int, ...]) -> Array:
-    generator = np.random.default_rng()
-    return (generator.standard_normal if noise == "normal" else generator.random)(shape, np.float32)
+def draw_noise(generator: np.random.Generator, distribution: str, shape: tuple[int, ...]) -> Array:
+    return (generator.standard_normal if distribution == "normal" else generator.random)(shape, np.float32)
 
 
 def _accept(feature: Feature, array: Any) -> Array:
