@@ -128,7 +128,7 @@ def piper() -> list[Feed]:
 def kokoro() -> list[Feed]:
     """The style is a seeded vector of a voice's magnitude, so no voice file is needed."""
     table = json.loads(hub_file(KOKORO, "tokenizer.json").read_bytes())["model"]["vocab"]
-    style = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32)
+    style = np.random.default_rng(2).normal(0, 0.15, (1, 256)).astype(np.float32)
     rows = [[table[symbol] for symbol in f"${text}$"] for text in PHONEMES]
     speed = np.ones(1, np.float32)
     return [{"input_ids": np.array([row], np.int64), "style": style, "speed": speed} for row in rows]
