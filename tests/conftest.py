@@ -9,20 +9,15 @@ pytest.register_assert_rewrite("harness")
 import harness
 from harness.checking import BACKENDS
 
-
-def pytest_addoption(parser):
-    parser.addoption("--backend", action="append", choices=BACKENDS, help="run `check` on this back end only")
-
-
-def chosen_backends(config):
-    return config.getoption("--backend") or ["CPU"]
+# ORT_COREML_TEST_BACKEND=CPU or Simulator runs the operator tests on that back end alone.
+CHOSEN_BACKENDS = [os.environ["ORT_COREML_TEST_BACKEND"]] if os.getenv("ORT_COREML_TEST_BACKEND") else BACKENDS
 
 
 def pytest_generate_tests(metafunc):
     """A test that takes `backend` runs once for each."""
     marks = metafunc.definition.iter_markers("parametrize")
     if "backend" in metafunc.fixturenames and not any("backend" in mark.args[0] for mark in marks):
-        metafunc.parametrize("backend", chosen_backends(metafunc.config))
+        metafunc.parametrize("backend", CHOSEN_BACKENDS)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,11 +28,11 @@ def private_model_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def check(pytestconfig):
-    """`harness.check`, on the back ends that the command line allows."""
+def check():
+    """`harness.check`, on the back ends that the environment allows."""
 
     def check_on_chosen(model, feeds=None, *, backends=BACKENDS, **arguments):
-        backends = [each for each in backends or BACKENDS if each in chosen_backends(pytestconfig)]
+        backends = [each for each in backends or BACKENDS if each in CHOSEN_BACKENDS]
         if not backends:
             pytest.skip("it is for another back end")
         return harness.check(model, feeds, backends=backends, **arguments)

@@ -3,6 +3,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include "bindings/module.h"
 #include "coreml/legalise.h"
 #include "cpu/plan.h"
 
@@ -314,8 +315,6 @@ py::dict op_definitions() {
   return definitions;
 }
 
-}  // namespace
-
 void bind_program(py::module_& module) {
   bind_views(module);
   py::class_<NamedBuilder>(module, "Builder")
@@ -336,4 +335,7 @@ void bind_program(py::module_& module) {
   module.def("op_definitions", op_definitions);
 }
 
+const Bindings kBindings(bind_program);
+
+}  // namespace
 }  // namespace coreml_ep::bindings

@@ -2,8 +2,6 @@
 // mil::Program is bound with a shared_ptr holder, and Python never changes one.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
 #include "mil/program.h"
 
 namespace coreml_ep::bindings {
@@ -16,7 +14,5 @@ struct ValueView {
 
   explicit ValueView(mil::Value value) : id(value.id()), type(value.type()), constant(value.constant()) {}
 };
-
-void bind_program(pybind11::module_& module);
 
 }  // namespace coreml_ep::bindings

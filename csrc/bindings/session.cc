@@ -91,7 +91,7 @@ py::dict describe_shape(const runtime::Specialisation& shape) {
   }
   return py::dict("counts"_a = describe_counts(shape.counter.read()), "shapes"_a = shapes,
                   "values"_a = values, "specialise_seconds"_a = shape.specialise_seconds,
-                  "steps"_a = shape.plan->step_count(), "flops"_a = shape.plan->flops(),
+                  "flops"_a = shape.plan->flops(),
                   "arena_bytes"_a = shape.memory_bytes,
                   "status"_a = text_or_none(shape.accelerated ? shape.accelerated->status() : ""));
 }
