@@ -1,5 +1,5 @@
-// LSTM, GRU and RNN. Each direction runs forward, over a reversed input if need be. A plain LSTM becomes
-// MIL's lstm; the other forms are written out step by step, after one product for all steps' inputs.
+// LSTM, GRU and RNN. An LSTM or GRU with constant weights and the usual activations is one op. The other
+// forms are written out step by step, each direction running forward, over a reversed input if need be.
 #include "mil/ops/recurrent.h"
 
 #include <cctype>
@@ -98,169 +98,165 @@ class Lengths {
   Value lengths_, step_, live_;
 };
 
-// One direction, running forward over x [T, B, I] from the states h and c [B, H].
+enum class Kind : uint8_t { lstm, gru, rnn };
+
+struct Cell {
+  Kind kind;
+  int64_t gates;
+  std::vector<std::string> activations;  // the usual ones
+  bool variant = false;                  // input_forget, or linear_before_reset
+};
+
+// The input x [T, B, I], and the operands of one direction, or of all along a first axis.
 struct Layer {
-  Value x, weight, recurrence, input_bias, recurrent_bias, peepholes, h, c, live;
-  int64_t hidden;
-  const Activation* activations;
-  std::optional<float> clip;
+  Value x, h, c, weight, recurrence, bias, memory_bias, peepholes;
 
-  // The parts of `count` gates along an axis.
-  Value gates(Value all, int64_t first, int64_t count = 1, int64_t axis = -1) const {
-    return mil::slice(all, axis, first * hidden, (first + count) * hidden);
-  }
-  Value activate(size_t which, Value input, bool clipped = true) const {
-    const Activation& a = activations[which];
-    return a.function(clip && clipped ? mil::clip(input, -*clip, *clip) : input, a.alpha, a.beta);
-  }
-  static Value product(Value rows, Value weights) { return mil::matmul(rows, weights, false, true); }
-
-  // Calls step(t, that step's projected input), which updates h, and returns every h.
-  template <class Step>
-  Value unroll(Value bias, const Step& step) {
-    const Value inputs = product(x, weight) + bias;
-    Values states;
-    for (int64_t t = 0; t < x.dim(0); ++t) {
-      step(t, mil::squeeze(mil::slice(inputs, 0, t, t + 1), 0));
-      states.push_back(h);
+  template <class Function>
+  Layer map(const Function& function) const {
+    Layer result = *this;
+    for (Value* v : {&result.h, &result.c, &result.weight, &result.recurrence, &result.bias,
+                     &result.memory_bias, &result.peepholes}) {
+      if (*v) *v = function(*v);
     }
-    return mil::reshape(mil::concat(states, 0), {x.dim(0), x.dim(1), hidden});
+    return result;
   }
 };
+
+// Absent states and biases are zeros.
+Layer read_layer(Inputs in, const Cell& cell, int64_t directions, int64_t hidden, bool batch_first) {
+  const auto swapped = [&](Value v) { return v && batch_first ? mil::move_axis(v, 0, 1) : v; };
+  const Value x = swapped(in[0]);
+  const auto operand = [&](Value given, Shape shape) {
+    shape.insert(0, directions);
+    if (!given) return mil::full(mil::like(x, 0), shape);
+    if (given.shape() != shape) fail("an input has the shape ", given.shape(), " instead of ", shape);
+    return given;
+  };
+  const int64_t width = mil::product(Ints{cell.gates, hidden});
+  Layer l{.x = x,
+          .h = operand(swapped(in[5]), {x.dim(1), hidden}),
+          .weight = operand(in[1], {width, x.dim(2)}),
+          .recurrence = operand(in[2], {width, hidden})};
+  if (cell.kind == Kind::lstm) l.c = operand(swapped(in[6]), {x.dim(1), hidden});
+  if (in[7]) l.peepholes = operand(in[7], {3 * hidden});
+  const Value biases = operand(in[3], {2 * width});
+  const int64_t apart = cell.kind == Kind::gru ? hidden : 0, end = 2 * width - apart;
+  l.bias = mil::slice(biases, 1, 0, width) + pad_last_axes(mil::slice(biases, 1, width, end), {0, apart});
+  if (apart > 0) l.memory_bias = mil::slice(biases, 1, end, 2 * width);
+  return l;
+}
+
+Values run_whole(const Layer& l, const Cell& cell, bool reverse) {
+  if (cell.kind == Kind::lstm) return mil::lstm_layer(l.x, l.h, l.c, l.weight, l.recurrence, l.bias, reverse);
+  return mil::gru_layer(l.x, l.h, l.memory_bias, l.weight, l.recurrence, l.bias, reverse, cell.variant);
+}
 
 // MIL's lstm has no lengths. A further input marks the padding, and there shuts the input gate and opens the
 // forget gate, so that the cell keeps its last real value.
-void hold_cell_in_padding(Layer& l) {
+void hold_cell_in_padding(Layer& l, Value live) {
   constexpr double kSaturating = 1000;
-  const Value marker = mil::cast(mil::logical_not(l.live), l.x.dtype());
-  l.x = mil::concat({mil::select(l.live, l.x, mil::like(l.x, 0)), marker}, 2);
+  const Value marker = mil::cast(mil::logical_not(live), l.x.dtype());
+  l.x = mil::concat({mil::select(live, l.x, mil::like(l.x, 0)), marker}, 2);
   Values column;
   for (double sign : {-1, 0, 1, 0})
-    column.push_back(mil::full(mil::like(l.x, sign * kSaturating), {l.hidden, 1}));
+    column.push_back(mil::full(mil::like(l.x, sign * kSaturating), {l.h.dim(1), 1}));
   l.weight = mil::concat({l.weight, mil::concat(column, 0)}, 1);
 }
 
-// ONNX orders the gates input, output, forget, cell.
-Value run_lstm(Layer& l, bool coupled) {
-  const Value bias = l.input_bias + l.recurrent_bias;
-  const bool plain = !coupled && !l.clip && !l.peepholes && l.activations[0].name == "sigmoid" &&
-                     l.activations[1].name == "tanh" && l.activations[2].name == "tanh";
-  if (plain && l.weight.constant() && l.recurrence.constant() && bias.constant() && l.x.count() > 0) {
-    if (l.live) hold_cell_in_padding(l);
-    const auto reordered = [&](Value w) {
-      return mil::concat({l.gates(w, 0, 1, 0), l.gates(w, 2, 1, 0), l.gates(w, 1, 1, 0), l.gates(w, 3, 1, 0)},
-                         0);
-    };
-    const Values out = mil::lstm(l.x, l.h, l.c, reordered(l.weight), reordered(l.recurrence), reordered(bias),
-                                 "forward", true, "sigmoid", "tanh", "tanh");
-    l.c = out[2];
-    return out[0];
-  }
-  return l.unroll(bias, [&](int64_t t, Value input) {
-    const Value sums = input + Layer::product(l.h, l.recurrence);
-    const auto gate = [&](int64_t i, Value cell) {
-      return l.activate(0,
-                        l.peepholes ? l.gates(sums, i) + l.gates(l.peepholes, i) * cell : l.gates(sums, i));
+// These two run one direction forward. They give its states [T, B, H], and leave the last cell in `l`.
+Value run_padded(Layer& l, const Cell& cell, Value live) {
+  if (l.c) hold_cell_in_padding(l, live);
+  const Values out = run_whole(l.map([](Value v) { return mil::unsqueeze(v, 0); }), cell, false);
+  if (l.c) l.c = mil::squeeze(out[2], 0);
+  return mil::squeeze(out[0], 1);
+}
+
+Value run_stepwise(Layer& l, const Cell& cell, Value live, const Activation* activations,
+                   std::optional<float> clip) {
+  const auto unclipped = [&](size_t i, Value x) {
+    return activations[i].function(x, activations[i].alpha, activations[i].beta);
+  };
+  const auto activate = [&](size_t i, Value x) {
+    return unclipped(i, clip ? mil::clip(x, -*clip, *clip) : x);
+  };
+  const auto part = [hidden = l.h.dim(1)](Value all, int64_t i) {
+    return mil::slice(all, -1, i * hidden, (i + 1) * hidden);
+  };
+  return mil::unroll(l.x, l.weight, l.bias, l.h, [&](int64_t t, Value input, Value h) {
+    if (cell.kind == Kind::gru)
+      return mil::gru_step(input, h, l.recurrence, l.memory_bias, cell.variant, activate);
+    const Value sums = input + mil::matmul(h, l.recurrence, false, true);
+    if (cell.kind == Kind::rnn) return activate(0, sums);
+    // The gates are input, output, forget, cell.
+    const auto gate = [&](int64_t i, Value c) {
+      return activate(0, l.peepholes ? part(sums, i) + part(l.peepholes, i) * c : part(sums, i));
     };
     const Value admit = gate(0, l.c);
-    const Value cell = (coupled ? 1 - admit : gate(2, l.c)) * l.c + admit * l.activate(1, l.gates(sums, 3));
-    l.h = gate(1, cell) * l.activate(2, cell, false);
-    l.c = l.live ? mil::select(mil::squeeze(mil::slice(l.live, 0, t, t + 1), 0), cell, l.c) : cell;
+    const Value c = (cell.variant ? 1 - admit : gate(2, l.c)) * l.c + admit * activate(1, part(sums, 3));
+    l.c = live ? mil::select(mil::squeeze(mil::slice(live, 0, t, t + 1), 0), c, l.c) : c;
+    return gate(1, c) * unclipped(2, c);
   });
 }
 
-// The gates are update, reset, candidate.
-Value run_gru(Layer& l, bool linear_before_reset) {
-  const Value gate_weights = l.gates(l.recurrence, 0, 2, 0),
-              candidate_weights = l.gates(l.recurrence, 2, 1, 0);
-  const Value candidate_bias = l.gates(l.recurrent_bias, 2);
-  const Value bias = l.input_bias + pad_last_axes(l.gates(l.recurrent_bias, 0, 2), {0, l.hidden});
-  return l.unroll(bias, [&](int64_t, Value input) {
-    const Value both = l.activate(0, l.gates(input, 0, 2) + Layer::product(l.h, gate_weights));
-    const Value update = l.gates(both, 0), reset = l.gates(both, 1);
-    const Value memory =
-        Layer::product(linear_before_reset ? l.h : reset * l.h, candidate_weights) + candidate_bias;
-    const Value candidate =
-        l.activate(1, l.gates(input, 2) + (linear_before_reset ? reset * memory : memory));
-    l.h = candidate + update * (l.h - candidate);
-  });
+// Joins what forward(layer of one direction, its index) gives for each direction.
+template <class Forward>
+Values by_direction(const Layer& all, const Lengths& lengths, bool reverse, const Forward& forward) {
+  Values sequences, last_h, last_c;
+  for (int64_t d = 0; d < all.h.dim(0); ++d) {
+    const auto oriented = [&](Value v) { return d == 1 || reverse ? lengths.reversed(v) : v; };
+    Layer l = all.map([&](Value v) { return mil::squeeze(mil::slice(v, 0, d, d + 1), 0); });
+    l.x = oriented(l.x);
+    const Value y = lengths.zero_padding(forward(l, d));
+    sequences.push_back(mil::unsqueeze(oriented(y), 1));
+    last_h.push_back(mil::unsqueeze(lengths.last(y), 0));
+    if (l.c) last_c.push_back(mil::unsqueeze(lengths.unless_empty(l.c), 0));
+  }
+  Values joined{mil::concat(sequences, 1), mil::concat(last_h, 0)};
+  if (all.c) joined.push_back(mil::concat(last_c, 0));
+  return joined;
 }
-
-Value run_rnn(Layer& l, bool) {
-  return l.unroll(l.input_bias + l.recurrent_bias, [&](int64_t, Value input) {
-    l.h = l.activate(0, input + Layer::product(l.h, l.recurrence));
-  });
-}
-
-struct Cell {
-  int64_t gates;
-  std::vector<std::string> activations;
-  Value (*run)(Layer& layer, bool variant);
-  bool variant = false;
-};
 
 Emitter recurrent(Node& node, const Cell& cell) {
   enum class Direction : uint8_t { forward, reverse, both };
   const auto direction = choice<Direction>(node, "direction", {"forward", "reverse", "bidirectional"});
-  const int64_t directions = direction == Direction::both ? 2 : 1;
+  const bool reverse = direction == Direction::reverse, batch_first = node.flag("layout");
+  const size_t directions = direction == Direction::both ? 2 : 1, count = cell.activations.size();
   const std::vector<Activation> activations = read_activations(node, cell.activations, directions);
   const std::optional<float> clip = node.find<float>("clip");
   if (clip && !(*clip > 0)) node.refuse("its clip is not positive");
   const std::optional<int64_t> hidden_size = node.find<int64_t>("hidden_size");
-  const bool batch_first = node.flag("layout");
+  bool usual =
+      !clip && (cell.kind == Kind::gru || (cell.kind == Kind::lstm && !cell.variant && !node.has_input(7)));
+  for (size_t i = 0; i < directions * count; ++i)
+    usual = usual && activations[i].name == cell.activations[i % count];
+
   return [=](Builder& b, Inputs in) -> Outputs {
     if (in[0].rank() != 3) fail("the input ", in[0].type(), " does not have rank 3");
-    const auto swapped = [&](Value v) { return v && batch_first ? mil::move_axis(v, 0, 1) : v; };
-    const Value x = swapped(in[0]);
-    const int64_t steps = x.dim(0), batch = x.dim(1), hidden = hidden_size.value_or(in[2].dim(-1));
-    const int64_t width = mil::product(Ints{cell.gates, hidden});
-    if (steps == 0) fail("the sequence is empty");
-    const Lengths lengths(b, in[4], steps, batch);
-
-    Values sequences, last_h, last_c;
-    for (int64_t d = 0; d < directions; ++d) {
-      // This direction's share of an input, or zeros if it is absent.
-      const auto share = [&](Value all, const Shape& shape) {
-        if (!all) return mil::full(mil::like(x, 0), shape);
-        Shape expected = shape;
-        expected.insert(0, directions);
-        if (all.shape() != expected) fail("an input has the shape ", all.shape(), " instead of ", expected);
-        return mil::reshape(mil::slice(all, 0, d, d + 1), shape);
-      };
-      const bool backward = d == 1 || direction == Direction::reverse;
-      const Value biases = share(in[3], {2 * width});
-      Layer layer{.x = backward ? lengths.reversed(x) : x,
-                  .weight = share(in[1], {width, x.dim(2)}),
-                  .recurrence = share(in[2], {width, hidden}),
-                  .input_bias = mil::slice(biases, 0, 0, width),
-                  .recurrent_bias = mil::slice(biases, 0, width, 2 * width),
-                  .peepholes = in[7] ? share(in[7], {3 * hidden}) : Value(),
-                  .h = share(swapped(in[5]), {batch, hidden}),
-                  .c = share(swapped(in[6]), {batch, hidden}),
-                  .live = lengths.live(),
-                  .hidden = hidden,
-                  .activations = &activations[d * cell.activations.size()],
-                  .clip = clip};
-      const Value y = lengths.zero_padding(cell.run(layer, cell.variant));
-      sequences.push_back(mil::unsqueeze(backward ? lengths.reversed(y) : y, 1));
-      last_h.push_back(mil::unsqueeze(lengths.last(y), 0));
-      last_c.push_back(mil::unsqueeze(lengths.unless_empty(layer.c), 0));
-    }
-    const Value y = mil::concat(sequences, 1);
-    return {batch_first ? mil::move_axis(y, 2, 0) : y, swapped(mil::concat(last_h, 0)),
-            swapped(mil::concat(last_c, 0))};
+    const Layer all = read_layer(in, cell, directions, hidden_size.value_or(in[2].dim(-1)), batch_first);
+    if (all.x.dim(0) == 0) fail("the sequence is empty");
+    const Lengths lengths(b, in[4], all.x.dim(0), all.x.dim(1));
+    const Value live = lengths.live();
+    const bool whole = usual && all.weight.constant() && all.recurrence.constant() && all.bias.constant() &&
+                       all.x.count() > 0 && all.h.count() > 0;
+    const auto forward = [&](Layer& l, int64_t d) {
+      return whole ? run_padded(l, cell, live) : run_stepwise(l, cell, live, &activations[d * count], clip);
+    };
+    Values out =
+        whole && !live ? run_whole(all, cell, reverse) : by_direction(all, lengths, reverse, forward);
+    for (size_t i = 0; batch_first && i < out.size(); ++i) out[i] = mil::move_axis(out[i], -2, 0);
+    return out;
   };
 }
 
 Emitter lstm(Node& node) {
-  return recurrent(node, {4, {"sigmoid", "tanh", "tanh"}, run_lstm, node.flag("input_forget")});
+  return recurrent(node, {Kind::lstm, 4, {"sigmoid", "tanh", "tanh"}, node.flag("input_forget")});
 }
 
 Emitter gru(Node& node) {
-  return recurrent(node, {3, {"sigmoid", "tanh"}, run_gru, node.flag("linear_before_reset")});
+  return recurrent(node, {Kind::gru, 3, {"sigmoid", "tanh"}, node.flag("linear_before_reset")});
 }
 
-Emitter rnn(Node& node) { return recurrent(node, {1, {"tanh"}, run_rnn}); }
+Emitter rnn(Node& node) { return recurrent(node, {Kind::rnn, 1, {"tanh"}}); }
 
 const Operators kOperators{{"GRU", gru}, {"LSTM", lstm}, {"RNN", rnn}};
 
