@@ -70,7 +70,9 @@ Program rewrite(const Program& program, Context& context, const Rewrite& how) {
     b.output(port.name, how.output ? how.output(port, value) : value);
   }
   if (how.finally) how.finally(b);
-  return b.finish();
+  Program result = b.finish();
+  for (size_t i = 0; i < program.inputs.size(); ++i) result.inputs.at(i).noise = program.inputs[i].noise;
+  return result;
 }
 
 }  // namespace coreml_ep::mil

@@ -5,10 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import coremltools
-from coremltools.converters.mil.mil import types
-from coremltools.converters.mil.mil.ops.registry import SSAOpRegistry
-
+from onnxruntime_ep_coreml.coreml.apple import SSAOpRegistry, target, types
 from onnxruntime_ep_coreml.coreml.conventions import ATTRIBUTE_OPS
 from onnxruntime_ep_coreml.coreml.package import SPECIFICATION_OF_OPSET
 from onnxruntime_ep_coreml.coreml.reader import Function, Operation, Tensor, VerificationError
@@ -63,8 +60,7 @@ class _Input:
 
 @functools.cache
 def apple_definition(kind: str, opset: int) -> dict[str, _Input] | None:
-    target = coremltools.target(SPECIFICATION_OF_OPSET[opset])
-    definition = SSAOpRegistry.core_ops.get(kind, {}).get(target)
+    definition = SSAOpRegistry.core_ops.get(kind, {}).get(target(SPECIFICATION_OF_OPSET[opset]))
     if definition is None:
         return None
     inputs = {}

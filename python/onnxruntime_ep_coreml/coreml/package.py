@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 METADATA_KEY = "onnxruntime_ep_coreml"
 MAIN = "main"
 SPECIFICATION_OF_OPSET = {7: 8, 8: 9}
+MULTIFUNCTION_OPSET = 8  # also the first to allow a model without inputs
 
 _AUTHOR = "com.apple.CoreML"
 MANIFEST = Path("Manifest.json")
@@ -65,7 +66,3 @@ def manifest_text() -> str:
     root = next(iter(entries))
     manifest = {"fileFormatVersion": "1.0.0", "itemInfoEntries": entries, "rootModelIdentifier": root}
     return json.dumps(manifest, indent=4)
-
-
-def is_package(path: Path) -> bool:
-    return (path / MANIFEST).is_file() and (path / MODEL_FILE).is_file()

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from coremltools.proto import Model_pb2
 from google.protobuf.message import DecodeError
 
 from onnxruntime_ep_coreml.coreml import package
+from onnxruntime_ep_coreml.coreml.apple import Model_pb2
 from onnxruntime_ep_coreml.coreml.package import Feature, Interface, PackageError
 from onnxruntime_ep_coreml.coreml.tensors import (
     DTYPE_OF_CODE,

@@ -5,8 +5,9 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from coremltools.proto import FeatureTypes_pb2, MIL_pb2
 from numpy.typing import NDArray
+
+from onnxruntime_ep_coreml.coreml.apple import FeatureTypes_pb2, MIL_pb2
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]

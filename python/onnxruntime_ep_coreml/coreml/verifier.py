@@ -10,9 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from coremltools.libmodelpackage import ModelPackage
-
 from onnxruntime_ep_coreml.coreml import package
+from onnxruntime_ep_coreml.coreml.apple import ModelPackage
 from onnxruntime_ep_coreml.coreml.conventions import IDENTIFIER, RESERVED
 from onnxruntime_ep_coreml.coreml.op_rules import check_operation, require
 from onnxruntime_ep_coreml.coreml.reader import Function, Package, Tensor, VerificationError
@@ -23,7 +22,7 @@ __all__ = ["VerificationError", "verify"]
 
 MAX_RANK = 5
 MAX_TENSOR_BYTES = 2**31 - 1
-_MULTIFUNCTION_SPECIFICATION = 9  # which is also the first to allow a model without inputs
+_MULTIFUNCTION_SPECIFICATION = package.SPECIFICATION_OF_OPSET[package.MULTIFUNCTION_OPSET]
 
 _BLOB_HEADER = struct.Struct("<II")  # count, version
 _BLOB_RECORD = struct.Struct("<IIQQ")  # sentinel, dtype, bytes, offset of the data

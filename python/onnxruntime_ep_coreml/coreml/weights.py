@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from coremltools.libmilstoragepython import _BlobStorageReader, _BlobStorageWriter
-from onnxruntime_ep_coreml._core import Value
 
+from onnxruntime_ep_coreml._core import Value
+from onnxruntime_ep_coreml.coreml.apple import BlobReader, BlobWriter
 from onnxruntime_ep_coreml.coreml.tensors import ELEMENT_TYPES, Array, Shape, unpack
 
 # Rule W3: what Apple's converter puts in the file, by opset.
@@ -44,7 +44,7 @@ class WeightFile:
     @contextmanager
     def appending(self) -> Iterator[Callable[[Value], int]]:
         """Gives a function from a constant to the offset of its record (rule W2)."""
-        writer = _BlobStorageWriter(str(self.path), truncate_file=not self.path.exists())
+        writer = BlobWriter(str(self.path), truncate_file=not self.path.exists())
 
         def offset_of(constant: Value) -> int:
             key = self._key(constant)
@@ -68,5 +68,5 @@ class WeightFile:
 
 def read_blob(path: Path, offset: int, dtype: str, shape: Shape) -> Array:
     element = ELEMENT_TYPES[dtype]
-    read = getattr(_BlobStorageReader(str(path)), f"read_{element.blob}_data")
+    read = getattr(BlobReader(str(path)), f"read_{element.blob}_data")
     return np.asarray(read(offset)).view(element.numpy).reshape(shape)

@@ -7,15 +7,16 @@ import functools
 import json
 import math
 import shutil
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from coremltools.proto import MIL_pb2, Model_pb2
-from onnxruntime_ep_coreml._core import Op, Port, Program, Value
 
+from onnxruntime_ep_coreml._core import Op, Port, Program, Value
 from onnxruntime_ep_coreml.coreml import package
+from onnxruntime_ep_coreml.coreml.apple import MIL_pb2, Model_pb2
 from onnxruntime_ep_coreml.coreml.building import ProgramBuilder
 from onnxruntime_ep_coreml.coreml.conventions import ATTRIBUTE_OPS, NOISE, Literal, identifier, mil_params
 from onnxruntime_ep_coreml.coreml.tensors import ELEMENT_TYPES, FEATURE_CODES, immediate, unpack, value_type
@@ -53,6 +54,25 @@ def write_package(
     except BaseException:
         shutil.rmtree(path, ignore_errors=True)
         raise
+
+
+def check_replaceable(path: Path) -> None:
+    """Raises ValueError if something is at `path` other than a package that this library wrote."""
+    model = path / package.MODEL_FILE
+    if path.exists() and not (model.is_file() and package.METADATA_KEY.encode() in model.read_bytes()):
+        raise ValueError(f"{path} exists and is not an earlier export. Remove it or choose another path.")
+
+
+def replace_package(path: Path, programs: Mapping[str, Program], *, opset: int) -> None:
+    """Writes a package that runs alone. What was at `path` stays until the new one is verified."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
+        fresh = Path(folder, path.name)
+        write_package(fresh, programs, opset=opset, draw_noise=True)
+        if path.exists():
+            path.rename(Path(folder, "earlier"))
+        fresh.rename(path)
 
 
 def _model(
