@@ -39,7 +39,7 @@ class AcceleratedShape {
 class AcceleratedPartition {
  public:
   virtual ~AcceleratedPartition() = default;
-  // Cheap. Keep the result with the shape's plan; dropping it unloads the program and cancels its compile.
+  // Cheap. Keep the result with the shape's plan; dropping it unloads the program.
   virtual std::shared_ptr<AcceleratedShape> add_shape() = 0;
 };
 
@@ -56,5 +56,13 @@ class Accelerator {
   // A JSON object with the fields of SessionStatus in coreml/status.py.
   virtual std::string status() const = 0;
 };
+
+// How the plugin, which holds no Python, reaches coremltools. The Python module installs one when imported.
+struct HostTable {
+  bool (*has_core_ml)();
+  std::shared_ptr<Accelerator> (*create)(const OptionValues& options);
+  void (*warn)(const char* message);
+};
+void install_host(const HostTable* table);  // it must last as long as the process
 
 }  // namespace coreml_ep::runtime

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,6 +12,11 @@ Verdict = Literal["unchecked", "passed", "inconclusive", "failed"]
 
 class CoreMLWarning(RuntimeWarning):
     """The results are right, but something did not run as the options asked."""
+
+
+def warn(message: str) -> None:
+    """Uses Python's warnings, because libraries mute ONNX Runtime's log."""
+    warnings.warn(message, CoreMLWarning, stacklevel=2)
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class ProgramStatus:
     """The Core ML program of one partition and shape."""
 
     state: State = "cold"  # "folded": nothing is left to compute, which is not a fallback
+    cause: str | None = None  # why it failed or was rejected
     runs: int = 0  # that this program served
     seconds: float = 0.0  # that those took
     fallbacks: dict[str, int] = field(default_factory=dict)  # runs that the CPU back end served, by cause

@@ -1,0 +1,32 @@
+// Carries a run's tensors to and from a legal program, whose edges are fp32 or int32 and which leaves out
+// unread inputs and outputs that need no computing. Core ML thus never sees ONNX Runtime's memory.
+#pragma once
+
+#include "coreml/legalise.h"
+
+namespace coreml_ep::runtime {
+
+// It holds neither program, and so no weights.
+class Staging {
+ public:
+  Staging(const mil::Program& source, const coreml::Legal& legal);
+
+  std::vector<mil::Type> inputs, outputs;   // of the source program
+  std::vector<mil::Type> buffers, results;  // the inputs and outputs of the legal program
+  std::optional<size_t> guard;              // which result is the guard
+  bool uses_fp16 = false;
+
+  // Fills `buffers`. Returns the name of an input whose values do not fit int32, if there is one.
+  std::optional<std::string> stage(std::span<const void* const> inputs, std::span<void* const> buffers) const;
+  // Writes every output.
+  void deliver(std::span<const void* const> inputs, std::span<const void* const> results,
+               std::span<void* const> outputs) const;
+
+ private:
+  std::vector<size_t> buffer_sources_;
+  std::vector<std::string> buffer_names_;
+  std::vector<coreml::OutputSource> output_sources_;
+  std::vector<mil::Bytes> constant_outputs_;  // held, so that delivering takes no lock
+};
+
+}  // namespace coreml_ep::runtime

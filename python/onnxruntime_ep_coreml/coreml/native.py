@@ -1,0 +1,77 @@
+"""Every call into Core ML but predict. As a program, it is the child process that compiler.py starts."""
+
+from __future__ import annotations
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from onnxruntime_ep_coreml.coreml.settings import LoadOptions
+
+_DEVICES = {
+    "MLCPUComputeDevice": "CPU",
+    "MLGPUComputeDevice": "GPU",
+    "MLNeuralEngineComputeDevice": "NeuralEngine",
+}
+# coremltools imports these if they are installed, which takes many seconds, and only converts with them.
+_UNNEEDED = ("torch", "torchvision", "torchaudio", "tensorflow", "transformers", "sklearn", "xgboost")
+
+
+def load(compiled: str, options: LoadOptions) -> Any:
+    """Returns a coremltools CompiledMLModel, which unlike MLModel raises at once if loading fails."""
+    import coremltools as ct
+
+    hints: dict[str, Any] = {}
+    if options.fast_prediction:
+        hints["specializationStrategy"] = ct.SpecializationStrategy.FastPrediction
+    if options.low_precision_accumulation:
+        hints["allowLowPrecisionAccumulationOnGPU"] = True
+    units = ct.ComputeUnit[options.compute_units]
+    return ct.models.CompiledMLModel(compiled, units, optimization_hints=hints or None)
+
+
+def _compile(package: str, compiled: str, options: LoadOptions) -> None:
+    """The first load compiles for the device, and the system keeps that result under the model's path."""
+    from coremltools.models.utils import compile_model
+
+    compile_model(package, compiled)
+    load(compiled, options)
+
+
+def _read_plan(compiled: str, options: LoadOptions) -> list[tuple[str, str, str, float]]:
+    """Gives the first output, operator, preferred device and cost of each op that runs on a device."""
+    from coremltools import ComputeUnit
+    from coremltools.models.compute_plan import MLComputePlan
+
+    plan = MLComputePlan.load_from_path(compiled, ComputeUnit[options.compute_units])
+    rows = []
+    for op in plan.model_structure.program.functions["main"].block.operations:
+        if usage := plan.get_compute_device_usage_for_mlprogram_operation(op):
+            cost = plan.get_estimated_cost_for_mlprogram_operation(op)
+            device = _DEVICES.get(type(usage.preferred_compute_device).__name__, "Unknown")
+            rows.append((op.outputs[0].name, op.operator_name, device, cost.weight if cost else 0.0))
+    return rows
+
+
+def request(task: str, paths: list[Path], options: LoadOptions) -> str:
+    """`task` is "compile", with a package and its destination, or "plan", with a compiled model."""
+    return json.dumps({"task": task, "paths": list(map(str, paths)), "options": asdict(options)})
+
+
+def answer(request: str) -> dict[str, Any]:
+    """Gives a `result` or an `error`."""
+    fields = json.loads(request)
+    tasks: dict[str, Any] = {"compile": _compile, "plan": _read_plan}
+    try:
+        return {"result": tasks[fields["task"]](*fields["paths"], LoadOptions(**fields["options"]))}
+    except Exception as error:  # coremltools raises plain Exception too
+        return {"error": str(error) or type(error).__name__}
+
+
+if __name__ == "__main__":
+    for name in _UNNEEDED:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    # The answer goes to a file because Core ML prints to both standard streams.
+    Path(sys.argv[2]).write_text(json.dumps(answer(sys.argv[1])))

@@ -1,0 +1,140 @@
+"""What a session's options come to on this machine. Off a Mac, nothing here imports coremltools."""
+
+from __future__ import annotations
+
+import importlib
+import platform
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+_NATIVE_LIBRARY = "coremltools.libcoremlpython"
+
+_OLDEST_MACOS = (14, 0)  # opset CoreML7
+_COMPUTE_PLAN_MACOS = (14, 4)
+_COREML8_MACOS = (15, 0)  # also brought the optimisation hints
+
+_OPSETS = {"macOS14": 7, "iOS17": 7, "macOS15": 8, "iOS18": 8}
+_COMPUTE_UNITS = {
+    "ALL": "ALL",
+    "CPUOnly": "CPU_ONLY",
+    "CPUAndGPU": "CPU_AND_GPU",
+    "CPUAndNeuralEngine": "CPU_AND_NE",
+}
+_HINT_DEFAULTS = {"SpecializationStrategy": "Default", "AllowLowPrecisionAccumulationOnGPU": "0"}
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """How Core ML is to load a compiled model."""
+
+    compute_units: str  # a member of coremltools.ComputeUnit
+    fast_prediction: bool
+    low_precision_accumulation: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    simulated: bool
+    system: str  # results and compiled models differ between releases and machines
+    target: str
+    fp16: bool
+    load: LoadOptions
+    compile_mode: str
+    verify: bool
+    cpu_fallback: bool
+    profile: bool
+    no_plan: str | None  # why no compute plan can be had
+    ignored: dict[str, str]  # the options without effect, and why
+
+    @property
+    def opset(self) -> int:
+        return _OPSETS[self.target]
+
+    @property
+    def name(self) -> str:
+        return "the Simulator" if self.simulated else "Core ML"
+
+
+def macos_version() -> tuple[int, ...]:
+    """Empty off a Mac. It is coremltools' own answer, since that decides which hints are accepted."""
+    if sys.platform != "darwin" and _NATIVE_LIBRARY not in sys.modules:
+        return ()
+    from coremltools.models import utils
+
+    version = tuple(utils._macos_version())
+    return (*version, 0) if len(version) == 1 else version
+
+
+def _why_no_core_ml() -> str | None:
+    version = macos_version()
+    if not version:
+        return "Core ML exists only on macOS"
+    if version < _OLDEST_MACOS:
+        return _needs(_OLDEST_MACOS, version)
+    try:
+        importlib.import_module(_NATIVE_LIBRARY)
+    except ImportError:
+        return "coremltools is installed without its native library, as happens when it has no wheel for this Python"
+    return None
+
+
+def has_core_ml() -> bool:
+    return _why_no_core_ml() is None
+
+
+def _needs(wanted: tuple[int, ...], running: tuple[int, ...]) -> str:
+    return f"it needs macOS {wanted[0]}.{wanted[1]}, and this is {running[0]}.{running[1]}"
+
+
+def resolve(options: Mapping[str, str]) -> Settings:
+    """Takes every option in its canonical spelling. Raises RuntimeError if the back end is absent."""
+    simulated = options["Backend"] == "Simulator"
+    if not simulated and (reason := _why_no_core_ml()):
+        raise RuntimeError(f"Backend=CoreML is not available: {reason}. Use Backend=Auto, CPU or Simulator.")
+    version = macos_version()
+    older = bool(version) and version < _COREML8_MACOS
+    ignored: dict[str, str] = {}
+
+    target = options.get("Target") or ("macOS14" if older else "macOS15")
+    if older and not simulated and _OPSETS[target] > _OPSETS["macOS14"]:
+        target, ignored["Target"] = "macOS14", _needs(_COREML8_MACOS, version)
+
+    no_plan = no_hints = None
+    if simulated:
+        no_plan = no_hints = "the Simulator has no Apple devices"
+    elif older:
+        no_hints = _needs(_COREML8_MACOS, version)
+        no_plan = _needs(_COMPUTE_PLAN_MACOS, version) if version < _COMPUTE_PLAN_MACOS else None
+
+    hints = [key for key, default in _HINT_DEFAULTS.items() if options[key] != default]
+    if no_hints:
+        ignored |= dict.fromkeys(hints, no_hints)
+        hints = []
+    profile = options["ProfileComputePlan"] == "1"
+    if profile and no_plan:
+        ignored["ProfileComputePlan"] = no_plan
+
+    units, precision = options["MLComputeUnits"], options["Precision"]
+    fp16 = precision == "Float16" or (precision == "Auto" and units == "CPUAndNeuralEngine")
+    if simulated and units != "ALL" and not (fp16 and precision == "Auto"):
+        ignored["MLComputeUnits"] = "the Simulator has no Apple devices"
+
+    cpu_fallback = options["CPUFallback"] == "1"
+    return Settings(
+        simulated=simulated,
+        system=f"{platform.machine()} {platform.version()} {version}",
+        target=target,
+        fp16=fp16,
+        load=LoadOptions(
+            "ALL" if simulated else _COMPUTE_UNITS[units],
+            "SpecializationStrategy" in hints,
+            "AllowLowPrecisionAccumulationOnGPU" in hints,
+        ),
+        compile_mode=options["CompileMode"] if cpu_fallback else "Blocking",
+        verify=options["VerifyFirstRun"] == "1",
+        cpu_fallback=cpu_fallback,
+        profile=profile,
+        no_plan=no_plan,
+        ignored=ignored,
+    )
