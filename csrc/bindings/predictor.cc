@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "bindings/module.h"
 #include "bindings/program.h"
 #include "runtime/accelerator.h"
 #include "runtime/fingerprint.h"
@@ -250,8 +251,6 @@ constexpr runtime::HostTable kPython = {
     .warn = [](const char* message) { in_python([&] { python_module("status").attr("warn")(message); }); },
 };
 
-}  // namespace
-
 void bind_predictor(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
 
@@ -285,5 +284,9 @@ void bind_predictor(py::module_& module) {
 
   runtime::install_host(&kPython);
 }
+
+const Bindings kPredictor(bind_predictor);
+
+}  // namespace
 
 }  // namespace coreml_ep::bindings

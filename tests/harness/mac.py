@@ -1,0 +1,236 @@
+"""A stand-in for coremltools' native library, so that its real Python layer runs off a Mac.
+
+It refuses what the binding (coremlpython/*.mm in coremltools) refuses, and computes with the Simulator. A
+folder holds its state and its log, so that it acts alike in the compiler's process. Its compute plan is made up.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+FOLDER_VARIABLE = "ORT_COREML_TEST_MAC"
+_NEWEST_SPECIFICATION = {14: 8, 15: 9}
+_UNITS = ("ALL", "CPU_ONLY", "CPU_AND_GPU", "CPU_AND_NE")
+_HINTS = {
+    "specializationStrategy": ("Default", "FastPrediction"),
+    "allowLowPrecisionAccumulationOnGPU": ("True", "False"),
+    "reshapeFrequency": ("Frequent", "Infrequent"),
+}
+
+
+class Mac:
+    """What a test sets and reads. The steps are compile, load, predict and plan."""
+
+    def __init__(self, folder=None):
+        self.folder = Path(folder or os.environ[FOLDER_VARIABLE])
+
+    @property
+    def version(self):
+        return tuple(json.loads((self.folder / "version").read_text()))
+
+    @version.setter
+    def version(self, version):
+        (self.folder / "version").write_text(json.dumps(version))
+
+    def spoil(self, step, fault):
+        """Any step can "fail", "abort" or "hang". A prediction can also be "wrong", "nan", "flat" or "padded"."""
+        (self.folder / step).write_text(fault)
+
+    def mend(self, step):
+        (self.folder / step).unlink()
+
+    def calls(self, step):
+        log = self.folder / "calls"
+        lines = log.read_text().splitlines() if log.exists() else []
+        return [call for call in map(json.loads, lines) if call["step"] == step]
+
+    def wait_for(self, step, count=1):
+        deadline = time.monotonic() + 120
+        while len(self.calls(step)) < count:
+            assert time.monotonic() < deadline, f"nothing came to {step}"
+            time.sleep(0.01)
+
+    def perform(self, step, **details):
+        """Logs the step, and gives the fault that its caller must play."""
+        with (self.folder / "calls").open("a") as log:
+            log.write(json.dumps({"step": step, "pid": os.getpid(), **details}) + "\n")
+        deadline = time.monotonic() + 120
+        while (fault := self._fault(step)) == "hang" and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if fault == "fail":
+            raise RuntimeError(f'{{\n    NSLocalizedDescription = "Failed to {step} the model.";\n}}')
+        if fault == "abort":
+            print("failed assertion `MLIR pass manager failed'", file=sys.stderr, flush=True)
+            os.abort()
+        return fault
+
+    def _fault(self, step):
+        try:
+            return (self.folder / step).read_text()
+        except FileNotFoundError:
+            return None
+
+
+def _need(version, feature):
+    if Mac().version < version:
+        raise RuntimeError(f"{feature} is only available on macOS >= {version[0]}.{version[1]}")
+
+
+def _compiled(path, units):
+    if not (isinstance(path, str) and isinstance(units, str)):
+        raise TypeError("incompatible function arguments")
+    assert path.endswith(".mlmodelc") and units in _UNITS
+    if not Path(path, "coremldata.bin").exists():
+        raise RuntimeError(f"Unable to load model: {path}")
+    return Path(path)
+
+
+class _MLModelProxy:
+    def __init__(self, path, units, function, hints, asset=None):
+        from onnxruntime_ep_coreml.coreml.simulator import Simulator
+
+        assert asset is None and function == ""
+        for key, value in hints.items():
+            _need((15, 0), f"Setting '{key}'")
+            assert value in _HINTS[key]
+        Mac().perform("load", path=path, units=units, hints=hints)
+        self._simulator = Simulator(_compiled(path, units))
+
+    @staticmethod
+    def compileModel(path):
+        from onnxruntime_ep_coreml.coreml.reader import read_package
+
+        package = Path(path)
+        specification = read_package(package).spec.specificationVersion
+        compiled = Path(tempfile.gettempdir(), package.stem + ".mlmodelc")
+        shutil.copytree(package, compiled)
+        Mac().perform("compile", specification=specification)
+        if specification > _NEWEST_SPECIFICATION.get(Mac().version[0], specification):
+            raise RuntimeError(f"The model supplied is of version {specification}, which is too new.")
+        (compiled / "coremldata.bin").write_bytes(b"compiled")
+        return str(compiled)
+
+    def predict(self, data, state):
+        assert state is None
+        for array in data.values():
+            if array.dtype not in (np.int32, np.float32, np.float64) or not array.flags.writeable:
+                raise RuntimeError("value type not convertible")
+        fed = {name: (array.ctypes.data, array.flags.owndata) for name, array in data.items()}
+        fault = Mac().perform("predict", fed=fed)
+        spoil = {
+            "wrong": lambda y: y + 1,
+            "nan": lambda y: y * np.nan,
+            "flat": np.ravel,
+            "padded": lambda y: y[np.newaxis],
+        }.get(fault, np.copy)
+        return {name: spoil(y) for name, y in self._simulator.predict(data).items()}
+
+    @staticmethod
+    def get_compute_plan(path, units):
+        from coremltools.models.compute_plan import MLComputePlan
+
+        _need((14, 4), "MLComputePlan")
+        Mac().perform("plan", units=units)
+        return MLComputePlan(_MLComputePlanProxy(_compiled(path, units), units))
+
+    @staticmethod
+    def get_all_compute_devices():
+        from coremltools.models import compute_device as devices
+
+        return [
+            devices.MLCPUComputeDevice(_MLCPUComputeDeviceProxy()),
+            devices.MLGPUComputeDevice(_MLGPUComputeDeviceProxy()),
+            devices.MLNeuralEngineComputeDevice(_MLNeuralEngineComputeDeviceProxy()),
+        ]
+
+    get_available_compute_devices = get_all_compute_devices
+
+
+class _MLComputePlanProxy:
+    """Products cost three times as much as other ops, and go to the GPU if they may. Constants have no device."""
+
+    def __init__(self, path, units):
+        from coremltools.models import compute_plan as types
+
+        from onnxruntime_ep_coreml.coreml.reader import read_package
+
+        main = read_package(path).spec.mlProgram.functions["main"]
+        self._gpu = units in ("ALL", "CPU_AND_GPU")
+        self._operations = [
+            types.MLModelStructureProgramOperation(
+                {},
+                op.type if op.type == "const" else f"ios17.{op.type}",
+                [types.MLModelStructureProgramNamedValueType(output.name, None) for output in op.outputs],
+                [],
+                None,
+            )
+            for op in main.block_specializations[main.opset].operations
+        ]
+        block = types.MLModelStructureProgramBlock([], self._operations, [])
+        program = types.MLModelStructureProgram({"main": types.MLModelStructureProgramFunction([], block)})
+        self.model_structure = types.MLModelStructure(None, program, None)
+
+    @staticmethod
+    def _cost(operation):
+        return {"const": 0, "ios17.linear": 3, "ios17.matmul": 3}.get(operation.operator_name, 1)
+
+    def get_compute_device_usage_for_mlprogram_operation(self, operation):
+        from coremltools.models.compute_plan import MLComputePlanDeviceUsage
+
+        cpu, gpu, _ = _MLModelProxy.get_all_compute_devices()
+        cost = self._cost(operation)
+        return MLComputePlanDeviceUsage(gpu if self._gpu and cost > 1 else cpu, [cpu, gpu]) if cost else None
+
+    def get_estimated_cost_for_mlprogram_operation(self, operation):
+        from coremltools.models.compute_plan import MLComputePlanCost
+
+        cost = self._cost(operation)
+        return MLComputePlanCost(cost / sum(map(self._cost, self._operations))) if cost else None
+
+
+class _MLCPUComputeDeviceProxy:
+    pass
+
+
+class _MLGPUComputeDeviceProxy:
+    pass
+
+
+class _MLNeuralEngineComputeDeviceProxy:
+    def get_total_core_count(self):
+        return 16
+
+
+def install(set_item=dict.__setitem__):
+    """Puts the stand-in wherever coremltools has looked for its library, or for the version of macOS."""
+    from coremltools.models import _compiled_model, compute_device, compute_plan, model, utils
+
+    set_item(sys.modules, "coremltools.libcoremlpython", sys.modules[__name__])
+    replacements = {name: value for name, value in globals().items() if name.endswith("Proxy")}
+    replacements["_macos_version"] = lambda: Mac().version
+    for module in (_compiled_model, compute_device, compute_plan, model, utils):
+        for name in replacements.keys() & vars(module).keys():
+            set_item(vars(module), name, replacements[name])
+
+
+def simulate(folder, monkeypatch):
+    """Makes this process, and those that inherit its environment or path, a Mac with macOS 15.
+
+    It compiles in this process, as a bundled application does, unless the test deletes `sys.frozen`.
+    """
+    mac = Mac(folder)
+    mac.version = (15, 0)
+    shutil.copy(__file__, folder / "mac_stand_in.py")
+    (folder / "sitecustomize.py").write_text("import mac_stand_in\nmac_stand_in.install()\n")
+    monkeypatch.setenv(FOLDER_VARIABLE, str(folder))
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    install(monkeypatch.setitem)
+    return mac
