@@ -8,9 +8,13 @@ pytest.register_assert_rewrite("harness")
 
 import harness
 from harness.checking import BACKENDS
+from harness.mac import simulate
+from onnxruntime_ep_coreml.coreml.cache import Cache
 
 # ORT_COREML_TEST_BACKEND=CPU or Simulator runs the operator tests on that back end alone.
-CHOSEN_BACKENDS = [os.environ["ORT_COREML_TEST_BACKEND"]] if os.getenv("ORT_COREML_TEST_BACKEND") else BACKENDS
+CHOSEN_BACKENDS = (
+    [os.environ["ORT_COREML_TEST_BACKEND"]] if os.getenv("ORT_COREML_TEST_BACKEND") else BACKENDS
+)
 
 
 def pytest_generate_tests(metafunc):
@@ -38,3 +42,16 @@ def check():
         return harness.check(model, feeds, backends=backends, **arguments)
 
     return check_on_chosen
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """The default cache, for a test that looks into it."""
+    monkeypatch.setenv("ORT_COREML_CACHE_DIR", str(tmp_path / "cache"))
+    return Cache()
+
+
+@pytest.fixture
+def mac(tmp_path_factory, monkeypatch, empty_cache):
+    """Makes Backend=CoreML work, over a stand-in for Apple's library."""
+    return simulate(tmp_path_factory.mktemp("mac"), monkeypatch)

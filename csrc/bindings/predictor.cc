@@ -34,7 +34,8 @@ py::dtype numpy_dtype(mil::DType dtype) {
 Arrays new_arrays(const Types& types) {
   Arrays arrays;
   for (const mil::Type& type : types) {
-    arrays.emplace_back(numpy_dtype(type.dtype), py::array::ShapeContainer(type.shape.begin(), type.shape.end()));
+    arrays.emplace_back(numpy_dtype(type.dtype),
+                        py::array::ShapeContainer(type.shape.begin(), type.shape.end()));
   }
   return arrays;
 }
@@ -48,10 +49,12 @@ Arrays copies(const Types& types, std::span<const void* const> data) {
 }
 
 std::vector<void*> pointers(const Arrays& arrays, const Types& types) {
-  if (arrays.size() != types.size()) mil::fail("Expected ", types.size(), " arrays, not ", arrays.size(), ".");
+  if (arrays.size() != types.size())
+    mil::fail("Expected ", types.size(), " arrays, not ", arrays.size(), ".");
   std::vector<void*> data;
   for (size_t i = 0; i < arrays.size(); ++i) {
-    if (static_cast<size_t>(arrays[i].nbytes()) != types[i].bytes() || !(arrays[i].flags() & py::array::c_style)) {
+    if (static_cast<size_t>(arrays[i].nbytes()) != types[i].bytes() ||
+        !(arrays[i].flags() & py::array::c_style)) {
       mil::fail("Expected a contiguous array of ", types[i], ".");
     }
     data.push_back(const_cast<void*>(arrays[i].data()));
@@ -227,7 +230,8 @@ class PythonSession : public runtime::Accelerator {
   explicit PythonSession(const runtime::OptionValues& options)
       : object_(std::make_shared<Owned>(python_module("session").attr("Session")(options))) {}
 
-  std::shared_ptr<runtime::AcceleratedPartition> add_partition(std::shared_ptr<mil::Context> context) override {
+  std::shared_ptr<runtime::AcceleratedPartition> add_partition(
+      std::shared_ptr<mil::Context> context) override {
     return in_python([&] { return std::make_shared<PythonPartition>(object_, std::move(context)); });
   }
 

@@ -1,7 +1,7 @@
 """A stand-in for coremltools' native library, so that its real Python layer runs off a Mac.
 
 It refuses what the binding (coremlpython/*.mm in coremltools) refuses, and computes with the Simulator. A
-folder holds its state and its log, so that it acts alike in the compiler's process. Its compute plan is made up.
+folder holds its state and its log, so that it acts alike in the compiler's process. Its plan is made up.
 """
 
 import json
@@ -39,7 +39,7 @@ class Mac:
         (self.folder / "version").write_text(json.dumps(version))
 
     def spoil(self, step, fault):
-        """Any step can "fail", "abort" or "hang". A prediction can also be "wrong", "nan", "flat" or "padded"."""
+        """Any step can "fail", "abort" or "hang". `predict` below has more faults."""
         (self.folder / step).write_text(fault)
 
     def mend(self, step):
@@ -153,7 +153,7 @@ class _MLModelProxy:
 
 
 class _MLComputePlanProxy:
-    """Products cost three times as much as other ops, and go to the GPU if they may. Constants have no device."""
+    """Products cost 3 and go to the GPU if they may. Other ops cost 1, and constants have no device."""
 
     def __init__(self, path, units):
         from coremltools.models import compute_plan as types

@@ -190,7 +190,7 @@ class Cache:
         return storage.read_record(self._notes)
 
     def add_notes(self, changes: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """Returns all notes. There is no lock: if two writers meet, one's notes are lost and found out again."""
+        """Returns all notes. There is no lock: notes lost when two writers meet are found out again."""
         notes = self.notes()
         for key, change in changes.items():
             notes[key] = notes.pop(key, {}) | change
@@ -265,7 +265,8 @@ class Cache:
             storage.remove_unless_kept(folder)
         for unfinished in self._root.glob(f"*{storage.UNFINISHED_SUFFIX}"):
             with suppress(OSError):
-                if _KEY.fullmatch(unfinished.stem) and unfinished.stat().st_mtime < time.time() - _STALE_SECONDS:
+                age = time.time() - unfinished.stat().st_mtime
+                if _KEY.fullmatch(unfinished.stem) and age > _STALE_SECONDS:
                     unfinished.unlink()
 
 

@@ -53,7 +53,7 @@ def overflowed(actual: Arrays, expected: Arrays) -> bool:
 def judge(
     actual: Arrays, expected: Arrays, inputs: Arrays, run_on_cpu: Callable[[Arrays], Arrays], *, fp16: bool
 ) -> tuple[Verdict, float]:
-    """Gives the verdict and the error. A miss is inconclusive if rounding the inputs moves the CPU as much."""
+    """Gives the verdict and the error. A miss is inconclusive if rounding the inputs does as much."""
     errors = np.array([distance(a, e) for a, e in zip(actual, expected, strict=True)])
     error, missed = float(errors.max(initial=0.0)), errors > tolerance(fp16)
     if not missed.any():

@@ -1,4 +1,4 @@
-"""Runs Apple's compiler in a child process, because it holds the GIL for as long as it works and can abort."""
+"""Runs Apple's compiler in a child process: it holds the GIL for as long as it works and can abort."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ class Scheduler:
             threading.Thread(target=self._work, name="ort-coreml compiler", daemon=True).start()
 
     def cancel(self, job: Job) -> None:
-        """A job that has begun goes on, so that a session too short to use its result still fills the cache."""
+        """A job that has begun goes on, so that even a short session fills the cache."""
         with self._changed:
             if job in self._queued:
                 self._queued.remove(job)

@@ -14,8 +14,8 @@ _OLDEST_MACOS = (14, 0)  # opset CoreML7
 _COMPUTE_PLAN_MACOS = (14, 4)
 _COREML8_MACOS = (15, 0)  # also brought the optimisation hints
 
-_OPSETS = {"macOS14": 7, "iOS17": 7, "macOS15": 8, "iOS18": 8}
-_COMPUTE_UNITS = {
+OPSETS = {"macOS14": 7, "iOS17": 7, "macOS15": 8, "iOS18": 8}
+COMPUTE_UNITS = {
     "ALL": "ALL",
     "CPUOnly": "CPU_ONLY",
     "CPUAndGPU": "CPU_AND_GPU",
@@ -49,7 +49,7 @@ class Settings:
 
     @property
     def opset(self) -> int:
-        return _OPSETS[self.target]
+        return OPSETS[self.target]
 
     @property
     def name(self) -> str:
@@ -75,7 +75,7 @@ def _why_no_core_ml() -> str | None:
     try:
         importlib.import_module(_NATIVE_LIBRARY)
     except ImportError:
-        return "coremltools is installed without its native library, as happens when it has no wheel for this Python"
+        return "coremltools lacks its native library, as happens when it has no wheel for this Python"
     return None
 
 
@@ -87,6 +87,18 @@ def _needs(wanted: tuple[int, ...], running: tuple[int, ...]) -> str:
     return f"it needs macOS {wanted[0]}.{wanted[1]}, and this is {running[0]}.{running[1]}"
 
 
+def default_target() -> str:
+    """The running system's, and off a Mac the newest."""
+    return "macOS14" if () < macos_version() < _COREML8_MACOS else "macOS15"
+
+
+def wants_fp16(options: Mapping[str, str]) -> bool:
+    precision = options.get("Precision", "Auto")
+    return precision == "Float16" or (
+        precision == "Auto" and options.get("MLComputeUnits") == "CPUAndNeuralEngine"
+    )
+
+
 def resolve(options: Mapping[str, str]) -> Settings:
     """Takes every option in its canonical spelling. Raises RuntimeError if the back end is absent."""
     simulated = options["Backend"] == "Simulator"
@@ -96,8 +108,8 @@ def resolve(options: Mapping[str, str]) -> Settings:
     older = bool(version) and version < _COREML8_MACOS
     ignored: dict[str, str] = {}
 
-    target = options.get("Target") or ("macOS14" if older else "macOS15")
-    if older and not simulated and _OPSETS[target] > _OPSETS["macOS14"]:
+    target = options.get("Target") or default_target()
+    if older and not simulated and OPSETS[target] > OPSETS["macOS14"]:
         target, ignored["Target"] = "macOS14", _needs(_COREML8_MACOS, version)
 
     no_plan = no_hints = None
@@ -116,7 +128,7 @@ def resolve(options: Mapping[str, str]) -> Settings:
         ignored["ProfileComputePlan"] = no_plan
 
     units, precision = options["MLComputeUnits"], options["Precision"]
-    fp16 = precision == "Float16" or (precision == "Auto" and units == "CPUAndNeuralEngine")
+    fp16 = wants_fp16(options)
     if simulated and units != "ALL" and not (fp16 and precision == "Auto"):
         ignored["MLComputeUnits"] = "the Simulator has no Apple devices"
 
@@ -127,7 +139,7 @@ def resolve(options: Mapping[str, str]) -> Settings:
         target=target,
         fp16=fp16,
         load=LoadOptions(
-            "ALL" if simulated else _COMPUTE_UNITS[units],
+            "ALL" if simulated else COMPUTE_UNITS[units],
             "SpecializationStrategy" in hints,
             "AllowLowPrecisionAccumulationOnGPU" in hints,
         ),
