@@ -1,0 +1,65 @@
+import random
+
+import numpy as np
+import pytest
+
+
+def random_pool(seed):
+    choose = random.Random(seed).randint
+    axes = range(1 + seed % 3)
+    kernel = [choose(2, 3) for _ in axes]
+    return (2, 3, *(choose(6, 9) for _ in axes)), {
+        "kernel_shape": kernel,
+        "strides": [choose(1, 3) for _ in axes],
+        "dilations": [choose(1, 2) if seed % 4 == 3 else 1 for _ in axes],
+        "pads": [choose(0, size - 1) for size in kernel * 2],
+        "ceil_mode": choose(0, 1),
+    }
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    ("op", "extra"),
+    [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1}), ("LpPool", {"p": 3})],
+    ids=str,
+)
+def test_pool(check_node, op, extra, seed):
+    shape, attributes = random_pool(seed)
+    check_node(op, shape, **attributes, **extra)
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
+def test_pool_pads_automatically(check_node, op, auto_pad):
+    check_node(op, (1, 2, 7, 6), kernel_shape=[2, 3], strides=[1, 2], auto_pad=auto_pad, opset=11)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_ceil_mode_pools_an_input_smaller_than_the_window(check_node, op):
+    check_node(op, (1, 2, 2, 5), kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_max_pool_indices_choose_the_first_of_equals(check_node, seed):
+    shape, attributes = random_pool(seed)
+    x = np.random.default_rng(seed).integers(0, 3, shape).astype(np.float32)
+    check_node("MaxPool", x, outputs=2, storage_order=seed % 2, **attributes)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_max_pool_of_bytes(check_node, dtype):
+    x = np.random.default_rng(0).integers(-128, 128, (1, 2, 6, 6)).astype(dtype)
+    check_node("MaxPool", x, kernel_shape=[3, 3], pads=[1, 1, 1, 1])
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5), (2, 3, 4, 5), (1, 2, 3, 4, 5)], ids=str)
+@pytest.mark.parametrize("op", ["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"])
+def test_global_pool(check_node, op, shape):
+    check_node(op, shape, opset=21)
+
+
+@pytest.mark.parametrize("output_shape", [None, [1, 2, 5, 5]], ids=str)
+def test_max_unpool(check_node, output_shape):
+    indices = np.array([0, 3, 9, 14, 17, 22, 28, 31]).reshape(1, 2, 2, 2)
+    inputs = [(1, 2, 2, 2), indices] + ([output_shape] if output_shape else [])
+    check_node("MaxUnpool", *inputs, kernel_shape=[2, 2], strides=[2, 2])

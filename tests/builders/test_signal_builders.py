@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+
+def scalar(value):
+    return np.array(value)
+
+
+@pytest.mark.parametrize("inverse", [0, 1])
+@pytest.mark.parametrize("parts", [1, 2])
+def test_dft_on_a_middle_axis(check_node, parts, inverse):
+    check_node("DFT", (2, 12, 3, parts), None, scalar(1), inverse=inverse, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("length", [6, 15])
+def test_dft_cuts_or_pads(check_node, length):
+    check_node("DFT", (2, 10, 1), scalar(length), axis=1, onesided=1, opset=17, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("length", [1024, 1000, 1021], ids=["power of two", "composite", "prime"])
+def test_long_dft(check_node, length):
+    # ONNX Runtime's own error sets the first tolerance; NumPy's result is exact.
+    x = np.random.default_rng(0).normal(0, length**-0.5, (2, length, 2)).astype(np.float32)
+    (y,) = check_node("DFT", x, tolerance=2e-3)
+    np.testing.assert_allclose(y @ [1, 1j], np.fft.fft(x @ [1, 1j]), atol=1e-5)
+
+
+@pytest.mark.parametrize("length", [None, scalar(9)], ids=["even", "odd"])
+def test_inverse_dft_of_half_a_spectrum(check_node, length):
+    half = np.fft.rfft(np.random.default_rng(0).standard_normal((2, length or 8)))
+    check_node("DFT", np.stack([half.real, half.imag], -1), length, inverse=1, onesided=1, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("length", "step"), [(20, 5), (1024, 300)])
+def test_stft_of_a_real_signal(check_node, length, step):
+    check_node(
+        "STFT", (2, 3 * length, 1), scalar(step), np.hanning(length) / 8, constants=(1, 2), tolerance=1e-4
+    )
+
+
+def test_stft_of_a_complex_signal(check_node):
+    x = np.random.default_rng(0).standard_normal((1, 40, 2)).astype(np.float32)
+    (y,) = check_node("STFT", x, scalar(8), None, scalar(16), onesided=0, tolerance=1e-4)
+    np.testing.assert_allclose(y[0, 1] @ [1, 1j], np.fft.fft(x[0, 8:24] @ [1, 1j]), atol=1e-5)
+
+
+@pytest.mark.parametrize("periodic", [0, 1])
+@pytest.mark.parametrize("op", ["HannWindow", "HammingWindow", "BlackmanWindow"])
+def test_window(check_node, op, periodic):
+    check_node(op, scalar(25), periodic=periodic)
+
+
+@pytest.mark.parametrize("arguments", [(8, 16, 8192, 0.0, 4096.0), (80, 400, 16000, 20.0, 7600.0)], ids=str)
+def test_mel_weight_matrix(check_node, arguments):
+    check_node("MelWeightMatrix", *map(scalar, arguments))
