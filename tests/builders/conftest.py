@@ -10,8 +10,8 @@ def check_node(check):
     """Checks a graph of one node.
 
     An input is a shape (a tuple, for seeded floats), an array that is fed, None if it is absent, or a list
-    that becomes a constant. `constants` lists the positions of further inputs that are constants. With `by_onnx`,
-    ONNX's reference evaluator gives the expected values, for forms that ONNX Runtime lacks or gets wrong.
+    that becomes a constant. `constants` lists the positions of further inputs that are constants.
+    `by_onnx` compares with ONNX's reference evaluator, for forms that ONNX Runtime lacks or gets wrong.
     """
 
     def run(op, *inputs, outputs=1, constants=(), opset=22, tolerance=1e-5, by_onnx=False, **attributes):
