@@ -1,0 +1,20 @@
+// The update of a key-value cache whose filled length is data, and may differ across the batch.
+#pragma once
+
+#include "mil/op_def.h"
+
+namespace coreml_ep::mil {
+
+namespace detail {
+void extend_cache_type(const Op& op, OutputTypes& out);
+Values expand_extend_cache(const Op& op);
+}  // namespace detail
+
+// [B, G, length, D]: for entry b, the first kept[b] rows of past [B, G, P, D], then fresh [B, G, S, D], then
+// zeros. `kept` is int32, and a count that does not fit is an error.
+inline constexpr Def<Value(Value fresh, Value past, Value kept, int64_t length)> extend_cache{
+    "extend_cache",
+    "fresh past? kept length",
+    {Domain::any, detail::extend_cache_type, nullptr, detail::expand_extend_cache}};
+
+}  // namespace coreml_ep::mil
