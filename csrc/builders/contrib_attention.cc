@@ -137,7 +137,7 @@ class GroupQueryAttention {
     for (size_t i = kSink + 1; i < node.input_count(); ++i) {
       if (node.has_input(i)) node.refuse("its input ", node.input(i).name, " is not supported");
     }
-    node.ignore("qk_norm_epsilon");
+    for (const char* name : {"qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"}) node.ignore(name);
     node.ignore("kv_cache_bit_width");
   }
 

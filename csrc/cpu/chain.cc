@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "cpu/element_loops.h"
+#include "cpu/quantization.h"
 #include "cpu/strided.h"
 #include "mil/ops/elementwise.h"
 
@@ -14,7 +15,11 @@ constexpr int kMaxSlots = 3 * kMaxOps + 1;
 constexpr int64_t kBlock = 1024;                 // elements: a few float tiles fit a 32 KB cache
 constexpr size_t kTileBytes = kBlock * 8 + 192;  // not a multiple of 4 KB, or tiles would share cache sets
 
+// A conversion's loop holds its scale and zero point.
+std::span<const Value> operands_of(const Op& op) { return affine_of(op) ? op.inputs.first(1) : op.inputs; }
+
 bool can_chain(const Op& op) {
+  if (affine_of(op)) return true;
   return mil::is_elementwise(op) && !op.is(mil::identity) && bits_of(op[0].dtype()) >= 8;
 }
 
@@ -121,10 +126,10 @@ class Compiler {
  private:
   // Adds the tree under `op`, using the tiles from `first_tile` on, and returns the tile of its result.
   int add(const Op& op, int first_tile) {
-    Instruction instruction{loop_of(op), static_cast<int>(op.inputs.size())};
+    Instruction instruction{loop_of(op), static_cast<int>(operands_of(op).size())};
     int free_tile = first_tile;
     bool in_place = true;
-    for (size_t i = 0; i < op.inputs.size(); ++i) {
+    for (size_t i = 0; i < instruction.operand_count; ++i) {
       const size_t same = std::ranges::find(op.inputs, op[i]) - op.inputs.begin();
       if (same < i) {
         instruction.operands[i] = instruction.operands[same];
@@ -246,7 +251,7 @@ Chains::Chains(const mil::Program& program) : inner_(program.value_count()) {
   for (const Op* op : program.ops) {
     if (!can_chain(*op)) continue;
     int& total = length[op->output().id()] = 1;
-    for (const Value input : op->inputs) {
+    for (const Value input : operands_of(*op)) {
       const int more = length[input.id()];
       if (more == 0 || inner_[input.id()] || total + more > kMaxOps ||
           input.count() != op->output().count() || input.uses() != std::ranges::count(op->inputs, input) ||

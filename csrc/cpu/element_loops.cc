@@ -6,6 +6,7 @@
 
 #include "cpu/activation.h"
 #include "cpu/isa.h"
+#include "cpu/quantization.h"
 #include "mil/ops/elementwise.h"
 
 namespace coreml_ep::cpu {
@@ -261,6 +262,17 @@ ElementLoop loop_of(const Op& op) {
                                              count);
     };
     return {.run = run, .cost = 6, .activation = *activation};
+  }
+  if (const auto affine = affine_of(op)) {
+    const Run quantize = [](const ElementLoop& loop, const Operand* in, void* out, int64_t count) {
+      kernels<QuantizationKernels>().quantize(loop.affine, data<float>(in[0]), static_cast<uint8_t*>(out),
+                                              count);
+    };
+    const Run dequantize = [](const ElementLoop& loop, const Operand* in, void* out, int64_t count) {
+      kernels<QuantizationKernels>().dequantize(loop.affine, data<uint8_t>(in[0]), static_cast<float*>(out),
+                                                count);
+    };
+    return {.run = op[0].dtype() == DType::fp32 ? quantize : dequantize, .cost = 2, .affine = *affine};
   }
   return {.run = scalar_loop(op), .cost = 8};
 }

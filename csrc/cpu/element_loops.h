@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/elementwise.h"
+#include "cpu/kernels/quantization.h"
 #include "cpu/step.h"
 
 namespace coreml_ep::cpu {
@@ -18,6 +19,7 @@ struct ElementLoop {
   int cost = 1;                 // per element, in float additions
   Activation activation;
   Arithmetic arithmetic = Arithmetic::add;
+  Affine affine;
 };
 
 ElementLoop loop_of(const Op& op);
