@@ -3,6 +3,8 @@
 
 #include "builders/forms.h"
 #include "mil/ops/linear.h"
+#include "mil/ops/reduction.h"
+#include "mil/ops/tensor.h"
 
 namespace coreml_ep::builders {
 namespace {
@@ -29,7 +31,31 @@ Emitter gemm(Node& node) {
   };
 }
 
+// Gaussian elimination with partial pivoting, unrolled: each step removes one row and one column.
+Value determinant(Value x) {
+  if (x.rank() < 2 || x.dim(-1) != x.dim(-2)) fail("the matrices must be square, but the shape is ", x.shape());
+  Builder& b = x.builder();
+  const Shape batch = x.shape().first(x.rank() - 2);
+  Value rest = mil::reshape(mil::cast(x, DType::fp32), {mil::product(batch), x.dim(-1), x.dim(-1)});
+  Value result = mil::full(mil::like(rest, 1), {rest.dim(0), 1, 1});
+  for (int64_t size = x.dim(-1); size > 0; --size) {
+    const Value chosen = mil::reduce_argmax(mil::abs(mil::slice(rest, 2, 0, 1)), 1, true);
+    const Value pivot_row = mil::gather_along_axis(rest, mil::tile(chosen, {1, 1, size}), 1);
+    const Value pivot = mil::slice(pivot_row, 2, 0, 1);
+    result = result * mil::select(mil::equal(chosen, mil::like(chosen, 0)), pivot, -pivot);
+
+    // The first row takes the place of the pivot's.
+    const Value is_chosen = mil::equal(mil::along_axis(mil::arange(b, size), 1, 3), chosen);
+    const Value others = mil::slice(mil::select(is_chosen, mil::slice(rest, 1, 0, 1), rest), 1, 1, size);
+    const Value divisor = mil::select(mil::equal(pivot, mil::like(pivot, 0)), mil::like(pivot, 1), pivot);
+    const Value factors = mil::slice(others, 2, 0, 1) / divisor;
+    rest = mil::slice(others, 2, 1, size) - factors * mil::slice(pivot_row, 2, 1, size);
+  }
+  return mil::cast(mil::reshape(result, batch), x.dtype());
+}
+
 const Operators kOperators{
+    {"Det", unary(determinant)},
     {"Gemm", gemm},
     {"MatMul", binary(mil::dot)},
 };
