@@ -52,7 +52,7 @@ Emitter bit_cast(Node& node) {
 }
 
 const Operators kOperators{
-    {"BitCast", bit_cast},           {"BitShift", bit_shift},       {"BitwiseAnd", binary(bit_and)},
+    {"BitCast", bit_cast},          {"BitShift", bit_shift},       {"BitwiseAnd", binary(bit_and)},
     {"BitwiseNot", unary(bit_not)}, {"BitwiseOr", binary(bit_or)}, {"BitwiseXor", binary(bit_xor)},
 };
 

@@ -54,7 +54,9 @@ Labels labels_of(std::string_view term, int64_t ellipsis_rank) {
   return labels;
 }
 
-int64_t position(const Labels& labels, int64_t label) { return std::ranges::find(labels, label) - labels.begin(); }
+int64_t position(const Labels& labels, int64_t label) {
+  return std::ranges::find(labels, label) - labels.begin();
+}
 
 template <class Test>
 Labels those(const Labels& labels, Test test) {
@@ -123,7 +125,8 @@ Operand summed_to(const Operand& x, const Labels& needed) {
 // Sums the product over the shared labels that are not `needed`.
 Operand contract(const Operand& x, const Operand& y, const Labels& needed) {
   const Labels batch = those(x.labels, [&](int64_t label) { return y.has(label) && needed.contains(label); });
-  const Labels inner = those(x.labels, [&](int64_t label) { return y.has(label) && !needed.contains(label); });
+  const Labels inner =
+      those(x.labels, [&](int64_t label) { return y.has(label) && !needed.contains(label); });
   const Labels rows = those(x.labels, [&](int64_t label) { return !y.has(label); });
   const Labels columns = those(y.labels, [&](int64_t label) { return !x.has(label); });
   // Where y ends with the summed labels, the product reads it transposed instead of copying it.
@@ -162,7 +165,8 @@ void drop_broadcast_axes(std::vector<Operand>& operands) {
     }
   }
   for (Operand& x : operands) {
-    const Labels kept = those(x.labels, [&](int64_t label) { return x.sizes_of({label})[0] == sizes[label]; });
+    const Labels kept =
+        those(x.labels, [&](int64_t label) { return x.sizes_of({label})[0] == sizes[label]; });
     x = {mil::reshape(x.value, x.sizes_of(kept)), kept};
   }
 }
@@ -175,7 +179,8 @@ Emitter einsum(Node& node) {
       const std::string& term = equation.inputs[i];
       const int64_t unnamed = in[i].rank() - std::ssize(labels_of(term, 0));
       const Labels labels = labels_of(term, std::max<int64_t>(unnamed, 0));
-      if (std::ssize(labels) != in[i].rank()) fail("the term ", term, " does not fit the shape ", in[i].shape());
+      if (std::ssize(labels) != in[i].rank())
+        fail("the term ", term, " does not fit the shape ", in[i].shape());
       all.append(labels);
       operands.push_back(diagonals({in[i], labels}));
     }

@@ -133,7 +133,8 @@ Emitter scatter_nd(Node& node) {
     const Shape wanted = selected_shape(x, in[1], 0);
     if (in[2].shape() != wanted) fail("the updates must have the shape ", wanted, ", not ", in[2].shape());
     const Value updates = mil::reshape(in[2], {rows.count(), table.dim(1)});
-    return mil::reshape(merge(mil::scatter, table, mil::reshape(rows, {rows.count()}), updates, 0), x.shape());
+    return mil::reshape(merge(mil::scatter, table, mil::reshape(rows, {rows.count()}), updates, 0),
+                        x.shape());
   };
 }
 
@@ -151,7 +152,8 @@ Emitter tensor_scatter(Node& node) {
     if (update.count() == 0) return cache;
     const Value starts = in[2] ? in[2] : mil::full(b.integer(0), {batch});
     Value positions = mil::reshape(starts, {batch, 1, 1}) + mil::arange(b, length, DType::int64);
-    positions = circular ? mil::floor_mod(positions, b.integer(capacity)) : checked_offsets(positions, capacity, 1);
+    positions =
+        circular ? mil::floor_mod(positions, b.integer(capacity)) : checked_offsets(positions, capacity, 1);
     const int64_t lanes = mil::product(cache.shape().first(axis));
     const Value lane_starts = mil::arange(b, lanes, DType::int64) * b.integer(capacity);
     const Value rows = mil::reshape(lane_starts, {batch, lanes / batch, 1}) + positions;
@@ -176,8 +178,8 @@ Emitter reverse_sequence(Node& node) {
     const Value source = mil::select(mil::less(time, lengths), lengths - 1.0 - time, time);
     const Value batch = mil::along_axis(mil::arange(b, x.dim(batch_axis), DType::int64), batch_axis, 2);
     const Ints strides{x.dim(1), 1};
-    const Value rows =
-        checked_offsets(source, x.dim(time_axis), strides[time_axis]) + batch * b.integer(strides[batch_axis]);
+    const Value rows = checked_offsets(source, x.dim(time_axis), strides[time_axis]) +
+                       batch * b.integer(strides[batch_axis]);
     return mil::reshape(mil::gather(flatten_at(x, 2), rows, 0), x.shape());
   };
 }

@@ -33,7 +33,8 @@ Emitter gemm(Node& node) {
 
 // Gaussian elimination with partial pivoting, unrolled: each step removes one row and one column.
 Value determinant(Value x) {
-  if (x.rank() < 2 || x.dim(-1) != x.dim(-2)) fail("the matrices must be square, but the shape is ", x.shape());
+  if (x.rank() < 2 || x.dim(-1) != x.dim(-2))
+    fail("the matrices must be square, but the shape is ", x.shape());
   Builder& b = x.builder();
   const Shape batch = x.shape().first(x.rank() - 2);
   Value rest = mil::reshape(mil::cast(x, DType::fp32), {mil::product(batch), x.dim(-1), x.dim(-1)});

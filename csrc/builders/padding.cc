@@ -92,7 +92,8 @@ Emitter center_crop_pad(Node& node) {
   node.needs_value(1);
   return [=](Builder&, Inputs in) {
     const int64_t rank = in[0].rank();
-    const Ints sizes = in[1].ints(), axes = given_axes.empty() ? mil::iota(0, rank) : distinct_axes(given_axes, rank);
+    const Ints sizes = in[1].ints(),
+               axes = given_axes.empty() ? mil::iota(0, rank) : distinct_axes(given_axes, rank);
     if (sizes.size() != axes.size() || std::ranges::any_of(sizes, [](int64_t size) { return size < 0; })) {
       fail("cannot give the axes ", axes, " the sizes ", sizes);
     }

@@ -46,12 +46,14 @@ Emitter bernoulli(Node& node) {
 Emitter multinomial(Node& node) {
   const int64_t samples = node.integer("sample_size", 1);
   return [=, noise = noise_of(node, Kind::uniform), type = result_type(node)](Builder& b, Inputs in) {
-    if (in[0].rank() != 2 || in[0].dim(1) == 0) fail("the logits must be [batch, classes], not ", in[0].shape());
+    if (in[0].rank() != 2 || in[0].dim(1) == 0)
+      fail("the logits must be [batch, classes], not ", in[0].shape());
     const int64_t classes = in[0].dim(1);
     const Value probabilities = mil::softmax(mil::cast(in[0], DType::fp32), 1);
     const Value bounds = mil::unsqueeze(mil::cumsum(probabilities, 1, false, false), 1);
     // The total is 1 only nearly.
-    const Value draws = b.noise({in[0].dim(0), samples, 1}, noise) * mil::slice(bounds, 2, classes - 1, classes);
+    const Value draws =
+        b.noise({in[0].dim(0), samples, 1}, noise) * mil::slice(bounds, 2, classes - 1, classes);
     const Value passed = mil::less_equal(mil::slice(bounds, 2, 0, classes - 1), draws);
     return mil::cast(mil::reduce_sum(mil::cast(passed, DType::int32), {2}, false), type);
   };
