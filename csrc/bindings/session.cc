@@ -83,16 +83,22 @@ py::dict describe_counts(const runtime::RunCounts& counts) {
                   "seconds"_a = counts.seconds, "fastest_seconds"_a = counts.fastest_seconds);
 }
 
+std::vector<double> first_values(const runtime::Tensor& tensor) {
+  mil::Context context;
+  mil::Builder b(context);
+  const int64_t count = std::min(tensor.type.count(), 2 * mil::kMaxRank);
+  return b.constant({tensor.type.dtype, {count}}, tensor.data).reals();
+}
+
 py::dict describe_shape(const runtime::Specialisation& shape) {
   py::list shapes, values;
-  for (const runtime::InputSummary& input : shape.inputs) {
-    shapes.append(sizes(input.shape));
-    values.append(input.values);
+  for (const runtime::Tensor& input : shape.inputs) {
+    shapes.append(sizes(input.type.shape));
+    values.append(input.data ? py::cast(first_values(input)) : py::none());
   }
   return py::dict("counts"_a = describe_counts(shape.counter.read()), "shapes"_a = shapes,
                   "values"_a = values, "specialise_seconds"_a = shape.specialise_seconds,
-                  "flops"_a = shape.plan->flops(),
-                  "arena_bytes"_a = shape.memory_bytes,
+                  "flops"_a = shape.plan->flops(), "arena_bytes"_a = shape.memory_bytes,
                   "status"_a = text_or_none(shape.accelerated ? shape.accelerated->status() : ""));
 }
 
@@ -139,6 +145,12 @@ std::shared_ptr<mil::Program> program(const Session& session, size_t index, cons
                                arrays, keep_alive));
   }
   return std::make_shared<mil::Program>(lowering.build(inputs));
+}
+
+std::shared_ptr<mil::Program> latest_program(const Session& session, size_t index) {
+  const Partition& partition = partition_at(session, index);
+  return std::make_shared<mil::Program>(
+      partition.lowering().build(partition.shapes().entries().at(0)->inputs));
 }
 
 py::list finish_profile(const Session& session) {
@@ -203,6 +215,7 @@ void bind_session(py::module_& module) {
       .def("refusals", refusals)
       .def("activity", activity)
       .def("program", program, "index"_a, "shapes"_a, "values"_a = py::dict())
+      .def("latest_program", latest_program)
       .def("start_profile",
            [](const Session& self) {
              for (const auto& placed : self.partitions()) placed.partition->start_profile();

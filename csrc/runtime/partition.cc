@@ -17,12 +17,6 @@ void append_bytes(std::string& key, const void* data, size_t size) {
   if (size > 0) key.append(static_cast<const char*>(data), size);
 }
 
-std::vector<double> first_values(const Tensor& tensor, mil::Context& context) {
-  mil::Builder b(context);
-  const int64_t count = std::min(tensor.type.count(), 2 * mil::kMaxRank);
-  return b.constant({tensor.type.dtype, {count}}, tensor.data).reals();
-}
-
 bool overlap(const void* a, size_t a_size, const void* b, size_t b_size) {
   const auto a_start = reinterpret_cast<uintptr_t>(a), b_start = reinterpret_cast<uintptr_t>(b);
   return a_start < b_start + b_size && b_start < a_start + a_size;
@@ -94,7 +88,7 @@ Partition::Partition(builders::Graph graph, const cpu::Settings& settings, Accel
 
 Partition::~Partition() = default;
 
-ShapeTable::Entry Partition::specialise(std::span<const Tensor> inputs) const {
+ShapeTable::Entry Partition::specialise(std::span<const Tensor> inputs, const std::string& key) const {
   const auto start = Clock::now();
   auto shape = std::make_shared<Specialisation>();
   mil::Program program = lowering_.build(inputs);
@@ -107,9 +101,13 @@ ShapeTable::Entry Partition::specialise(std::span<const Tensor> inputs) const {
     input.offset = mil::round_up(shape->memory_bytes, 64);
     shape->memory_bytes = input.offset + input.count * sizeof(float);
   }
+  shape->key = key;
+  const char* next = shape->key.data();
   for (size_t i = 0; i < inputs.size(); ++i) {
-    shape->inputs.push_back({inputs[i].type.shape});
-    if (lowering_.needs_value(i)) shape->inputs[i].values = first_values(inputs[i], *lowering_.context());
+    const mil::Type& type = inputs[i].type;
+    next += sizeof(size_t) + type.shape.size() * sizeof(int64_t);
+    shape->inputs.push_back({type, lowering_.needs_value(i) ? next : nullptr});
+    if (lowering_.needs_value(i)) next += type.bytes();
   }
   shape->specialise_seconds = seconds_since(start);
   return shape;
@@ -133,8 +131,7 @@ ShapeTable::Entry Partition::find_or_specialise(std::span<const Tensor> inputs, 
   {
     const std::scoped_lock lock(specialising_);
     if (auto known = shapes_.find(key)) return known;
-    shape = specialise(inputs);
-    shape->key = key;
+    shape = specialise(inputs, key);
     shape->accelerated = accelerated;
     evicted = shapes_.insert(shape);
   }

@@ -45,7 +45,7 @@ class Partition {
   class Loan;
 
   ShapeTable::Entry find_or_specialise(std::span<const Tensor> inputs, std::string& key);
-  ShapeTable::Entry specialise(std::span<const Tensor> inputs) const;
+  ShapeTable::Entry specialise(std::span<const Tensor> inputs, const std::string& key) const;
   void bind(const Specialisation& shape, const RunContext& context, Workspace& work);
   void run_on_cpu(const cpu::Plan& plan, std::span<const void* const> inputs, std::span<void* const> outputs,
                   std::byte* arena, const cpu::HostPool& pool);

@@ -7,6 +7,7 @@
 
 #include "cpu/plan.h"
 #include "runtime/accelerator.h"
+#include "runtime/lowering.h"
 
 namespace coreml_ep::runtime {
 
@@ -28,11 +29,6 @@ class RunCounter {
   RunCounts counts_;
 };
 
-struct InputSummary {
-  mil::Shape shape;
-  std::optional<std::vector<double>> values;  // the first few, where they decide a shape
-};
-
 struct NoiseInput {
   mil::Noise noise;
   size_t count;
@@ -41,7 +37,7 @@ struct NoiseInput {
 
 struct Specialisation {
   std::string key;
-  std::vector<InputSummary> inputs;
+  std::vector<Tensor> inputs;  // with elements only where they decide a shape; those lie in `key`
   std::unique_ptr<cpu::Plan> plan;
   std::vector<NoiseInput> noise;
   size_t memory_bytes = 0;

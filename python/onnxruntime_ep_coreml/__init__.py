@@ -7,17 +7,23 @@ session = ort.InferenceSession("model.onnx", providers=[coreml.provider()])
 print(coreml.report(session))
 """
 
+from ._explain import Explanation, explain
 from ._options import ProviderOptions
 from ._registration import get_ep_name, get_library_path, provider, register
+from ._report import Report, report
 from ._session import wait_for_compiles
 from .coreml.status import CoreMLWarning
 
 __all__ = [
     "CoreMLWarning",
+    "Explanation",
     "ProviderOptions",
+    "Report",
+    "explain",
     "get_ep_name",
     "get_library_path",
     "provider",
     "register",
+    "report",
     "wait_for_compiles",
 ]

@@ -1,0 +1,75 @@
+"""What `report` and `explain` have in common: how a result prints, and the nodes that were left out."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+FORMAT_VERSION = 1
+_MAX_NAMES = 3
+
+
+class Result:
+    """A dataclass that prints as text in a terminal and a notebook, and turns into JSON."""
+
+    def lines(self) -> Iterable[str]:
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        """Dictionaries, lists, text and numbers only, with the format's `version`."""
+        return {"version": FORMAT_VERSION, **_as_json(self)}
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, self.lines()))
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
+
+
+def _as_json(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    return [_as_json(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name in a model cannot steer a terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(names: Sequence[str]) -> str:
+    rest = len(names) - _MAX_NAMES
+    return ", ".join(names[:_MAX_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A node that stays with ONNX Runtime."""
+
+    node: str
+    op_type: str
+    reason: str
+    cause: Literal["unsupported", "option", "trivial", "assigned"]
+    body_of: str | None  # the If, Loop or Scan that holds it
+
+
+def refusal_lines(refusals: Sequence[Refusal]) -> list[str]:
+    """One line for each reason, with the nodes that could have been taken last."""
+    if not refusals:
+        return []
+    groups: dict[str, list[Refusal]] = {}
+    for each in sorted(refusals, key=lambda each: each.cause == "trivial"):
+        groups.setdefault(each.reason, []).append(each)
+    return ["", f"Left to ONNX Runtime: {counted(len(refusals), 'node')}"] + [
+        f"  {first_few([f'{each.node} ({each.op_type})' for each in nodes])}: {reason}."
+        for reason, nodes in groups.items()
+    ]
