@@ -58,12 +58,24 @@ HWY_INLINE HWY_MAYBE_UNUSED Vec exp_remainder(Vec x, Vec rounded) {
   return polynomial(r, 1.0F, 1.0F, 0.500000009F, 0.166665196F, 0.0416662091F, 0.00836881501F, 0.00139503227F);
 }
 
-// Right up to 88, but cheaper than exp only because it cannot overflow.
-HWY_INLINE HWY_MAYBE_UNUSED Vec exp_nonpositive(Vec x) {
-  x = at_least(x, splat(-88));
-  const Vec rounded = hn::MulAdd(x, splat(kLog2E), splat(kRounder));
-  return exp_remainder(x, rounded) * power_of_two(rounded);
+// 2^x. It is cheaper than exp because it cannot overflow.
+HWY_INLINE HWY_MAYBE_UNUSED Vec exp2_nonpositive(Vec x) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  const Vec fraction{_mm512_reduce_ps(x.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};  // in [0, 1)
+  const Vec power =
+      polynomial(fraction, 1.0F, 0.693151312F, 0.24016445F, 0.0557999139F, 0.00901702925F, 0.00186713057F);
+  return Vec{_mm512_maskz_scalef_ps(0xffff, power.raw, x.raw)};
+#else
+  x = at_least(x, splat(-127));
+  const Vec rounded = x + splat(kRounder), fraction = x - (rounded - splat(kRounder));  // within 1/2 of 0
+  return polynomial(fraction, 1.0F, 0.693146978F, 0.240222421F, 0.0555073374F, 0.00967151281F,
+                    0.00132647272F) *
+         power_of_two(rounded);
+#endif
 }
+
+// Its relative error grows with -x, to 4e-6 where the result underflows.
+HWY_INLINE HWY_MAYBE_UNUSED Vec exp_nonpositive(Vec x) { return exp2_nonpositive(x * splat(kLog2E)); }
 
 HWY_INLINE HWY_MAYBE_UNUSED Vec exp(Vec x) {
   x = clamp(x, -104, 89);
@@ -118,11 +130,7 @@ HWY_INLINE HWY_MAYBE_UNUSED Vec erfc_nonnegative(Vec x) {
   const auto far = x > splat(4);
   const Vec power = x * polynomial(x, -1.6279128F, -0.918346563F, -0.148852244F, 0.029138852F,
                                    -0.00185018487F, -0.000805143174F, 0.000230366382F, -1.92417955e-05F);
-  const Vec rounded = power + splat(kRounder);
-  const Vec r = (power - (rounded - splat(kRounder))) * splat(1 / kLog2E);
-  return hn::IfThenZeroElse(far, polynomial(r, 1.0F, 1.0F, 0.500000009F, 0.166665196F, 0.0416662091F,
-                                            0.00836881501F, 0.00139503227F) *
-                                     power_of_two(rounded));
+  return hn::IfThenZeroElse(far, exp2_nonpositive(power));
 }
 
 HWY_INLINE HWY_MAYBE_UNUSED Vec erf(Vec x) {
@@ -133,10 +141,12 @@ HWY_INLINE HWY_MAYBE_UNUSED Vec erf(Vec x) {
                         hn::CopySignToAbs(splat(1) - erfc_nonnegative(size), x));
 }
 
+// To an absolute error of 3e-7. The polynomial is log2 of the normal distribution's tail, up to 6.
 HWY_INLINE HWY_MAYBE_UNUSED Vec gelu(Vec x) {
-  const Vec size = hn::Abs(x);
-  return hn::NegMulAdd(at_most(size, splat(8)) * splat(0.5F), erfc_nonnegative(size * splat(0.70710678F)),
-                       at_least(x, splat(0)));
+  const Vec size = at_most(hn::Abs(x), splat(6));
+  const Vec tail = exp2_nonpositive(polynomial(size, -1.0F, -1.15112185F, -0.459041513F, -0.0530276791F,
+                                               0.00782352075F, -0.000689349228F, 2.38628827e-05F));
+  return hn::NegMulAdd(size, tail, at_least(x, splat(0)));
 }
 
 // (1 + tanh(u)) / 2 is sigmoid(2 u).

@@ -9,7 +9,7 @@
 namespace coreml_ep::mil {
 namespace {
 
-const OpFamily family{&matmul, &linear, &attention};
+const OpFamily family{&matmul, &linear, &attention, &guarded_attention};
 
 }
 
@@ -68,8 +68,9 @@ Values expand_attention(const Op& op) {
     const Value last = reshape(arange(b, rows), {rows, 1}) + static_cast<double>(op.integer("causal_offset"));
     scores = scores + select(greater(arange(b, keys), last), like(scores, -INFINITY), like(scores, 0));
   }
-  return {reshape(matmul(by_group(softmax(scores, -1)), value, false, false),
-                  {batch, heads, rows, value.dim(3)})};
+  Value weights = softmax(scores, -1);
+  if (op.is(guarded_attention)) weights = select(not_equal(weights, weights), like(weights, 0), weights);
+  return {reshape(matmul(by_group(weights), value, false, false), {batch, heads, rows, value.dim(3)})};
 }
 
 }  // namespace detail

@@ -1,0 +1,53 @@
+// Rules that drop or cheapen elementwise work.
+#include "mil/ops/tensor.h"
+#include "mil/rules/match.h"
+
+namespace coreml_ep::mil {
+namespace {
+
+Value small_power(const Op& op) {
+  const Value x = op[0];
+  const auto exponent = number(op[1]);
+  if (!exponent || x.shape() != op.output().shape()) return {};
+  if (*exponent == 1) return x;
+  if (*exponent == 2) return x * x;
+  return *exponent == 3 ? x * x * x : Value();
+}
+
+Value times_one(const Op& op) {
+  const Peeled scaled = peel_factor(op.output());
+  return scaled.rest != op.output() && scaled.number == 1 ? scaled.rest : Value();
+}
+
+// The operand of a tile that only broadcasts, or else `v`.
+Value before_broadcast(Value v) {
+  const Op* op = v.from(tile);
+  if (!op) return v;
+  const std::span<const int64_t> reps = op->param("reps").ints;
+  for (size_t axis = 0; axis < reps.size(); ++axis) {
+    if (reps[axis] != 1 && (*op)[0].shape()[axis] != 1) return v;
+  }
+  return (*op)[0];
+}
+
+// Exporters expand a mask to its full size and then compute on it. The other order is less work, and the
+// reader of the result can often broadcast by itself.
+Value broadcast_last(const Op& op) {
+  Values small;
+  for (const Value input : op.inputs) small.push_back(before_broadcast(input));
+  if (std::ranges::equal(small, op.inputs)) return {};
+  return broadcast_to(emit_like(op, small)[0], op.output().shape());
+}
+
+constexpr std::string_view kLate = "late_broadcast";
+
+const Rules registered{{"powers", &pow, small_power},          {"unit_factors", &mul, times_one},
+                       {"unit_factors", &real_div, times_one}, {kLate, &add, broadcast_last},
+                       {kLate, &sub, broadcast_last},          {kLate, &mul, broadcast_last},
+                       {kLate, &real_div, broadcast_last},     {kLate, &cast, broadcast_last},
+                       {kLate, &select, broadcast_last},       {kLate, &equal, broadcast_last},
+                       {kLate, &not_equal, broadcast_last},    {kLate, &logical_not, broadcast_last},
+                       {kLate, &logical_and, broadcast_last},  {kLate, &logical_or, broadcast_last}};
+
+}  // namespace
+}  // namespace coreml_ep::mil
