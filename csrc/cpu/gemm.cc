@@ -18,14 +18,20 @@ constexpr int64_t kRowUnit = 24;           // a multiple of every tile's rows
 constexpr int64_t kMinTaskWork = 1 << 17;  // multiply-adds; a few microseconds
 constexpr int64_t kTasksPerThread = 8;     // so that a delayed thread's share can be taken over
 
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
 const GemmKernels& table() { return kernels<GemmKernels>(); }
 
-void unpack(const float* packed, bool transposed, int64_t k, int64_t n, float* out) {
+// The row of a packed filter that holds element `i` of the raw one.
+int64_t row_of(int64_t i, int64_t taps, int64_t k) { return i % taps * (k / taps) + i / taps; }
+
+void unpack(const float* packed, bool transposed, int64_t taps, int64_t k, int64_t n, float* out) {
   for (int64_t first = 0; first < n; first += panel_width()) {
     const int64_t columns = std::min(panel_width(), n - first), width = round_up(columns, table().lanes);
-    for (int64_t i = 0; i < k; ++i, packed += width) {
+    for (int64_t i = 0; i < k; ++i) {
+      const float* row = packed + first * k + row_of(i, taps, k) * width;
       for (int64_t j = 0; j < columns; ++j)
-        out[transposed ? (first + j) * k + i : i * n + first + j] = packed[j];
+        out[transposed ? (first + j) * k + i : i * n + first + j] = row[j];
     }
   }
 }
@@ -38,7 +44,7 @@ struct Slice {
 class Slices {
  public:
   explicit Slices(const Gemm& g, int64_t limit)
-      : taps_(std::max<int64_t>(g.taps.size(), 1)), run_(taps_ == 1 ? g.k : g.k / taps_), depth_(run_) {
+      : taps_(g.taps), run_(taps_ == 1 ? g.k : g.k / taps_), depth_(run_) {
     if (g.k <= limit) {
       taps_at_once_ = taps_;
     } else if (run_ > limit) {
@@ -60,12 +66,6 @@ class Slices {
   int64_t taps_, run_, depth_, taps_at_once_ = 1;
 };
 
-void activate(const Activation& activation, float* c, int64_t stride, int64_t rows, int64_t columns) {
-  const auto apply = kernels<ElementwiseKernels>().activate;
-  if (columns == stride) return apply(activation, c, c, rows * columns);
-  for (int64_t i = 0; i < rows; ++i, c += stride) apply(activation, c, c, columns);
-}
-
 }  // namespace
 
 int64_t panel_width() { return table().panel; }
@@ -82,13 +82,26 @@ void pack(const float* b, int64_t stride, bool transposed, int64_t k, int64_t n,
   });
 }
 
+void pack_filters(const float* filters, int64_t taps, int64_t k, int64_t n, float* out) {
+  if (taps == 1) return pack(filters, k, true, k, n, out);
+  auto* panel = reinterpret_cast<float*>(thread_scratch(k * panel_width() * sizeof(float)));
+  for (int64_t first = 0; first < n; first += panel_width()) {
+    const int64_t columns = std::min(panel_width(), n - first), width = round_up(columns, table().lanes);
+    pack(filters + first * k, k, true, k, columns, panel);
+    for (int64_t i = 0; i < k; ++i) {
+      std::copy_n(panel + i * width, width, out + first * k + row_of(i, taps, k) * width);
+    }
+  }
+}
+
 std::shared_ptr<float> allocate_weight(int64_t count) {
   const auto bytes = mil::allocate(count * sizeof(float));
   return {bytes, reinterpret_cast<float*>(bytes.get())};
 }
 
-PackedWeight pack_constant(const mil::ConstantRef& constant, bool transposed, int64_t k, int64_t n) {
-  const uint64_t key = mil::mix(mil::mix(mil::hash_bytes("gemm", 4) + transposed, k), n);
+PackedWeight pack_constant(const mil::ConstantRef& constant, bool transposed, int64_t k, int64_t n,
+                           int64_t taps) {
+  const uint64_t key = mil::mix(mil::mix(mil::hash_bytes("gemm", 4) + 2 * taps + transposed, k), n);
   const int64_t size = packed_size(k, n),
                 matrices = k * n == 0 ? 0 : constant->size() / sizeof(float) / (k * n);
   bool made = false;
@@ -97,7 +110,9 @@ PackedWeight pack_constant(const mil::ConstantRef& constant, bool transposed, in
     const auto* raw = reinterpret_cast<const float*>(bytes.get());
     auto packed = allocate_weight(matrices * size);
     for (int64_t i = 0; i < matrices; ++i) {
-      pack(raw + i * k * n, transposed ? k : n, transposed, k, n, packed.get() + i * size);
+      float* out = packed.get() + i * size;
+      transposed ? pack_filters(raw + i * k * n, taps, k, n, out)
+                 : pack(raw + i * k * n, n, false, k, n, out);
     }
     made = true;
     return packed;
@@ -105,7 +120,7 @@ PackedWeight pack_constant(const mil::ConstantRef& constant, bool transposed, in
   if (made) {
     constant->release([=](std::byte* out) {
       for (int64_t i = 0; i < matrices; ++i) {
-        unpack(weight.get() + i * size, transposed, k, n, reinterpret_cast<float*>(out) + i * k * n);
+        unpack(weight.get() + i * size, transposed, taps, k, n, reinterpret_cast<float*>(out) + i * k * n);
       }
     });
   }
@@ -120,47 +135,65 @@ Epilogue Epilogue::at(int64_t row, int64_t column) const {
   return moved;
 }
 
+Finish Epilogue::in_registers() const {
+  Finish finish{alpha, scale, bias, residual, -kInfinity, kInfinity};
+  if (activation.kind == Activation::Kind::relu) finish.low = 0;
+  if (activation.kind == Activation::Kind::clip) {
+    finish.low = activation.alpha;
+    finish.high = activation.beta;
+  }
+  return finish;
+}
+
+void Epilogue::afterwards(float* result, int64_t stride, int64_t rows, int64_t columns) const {
+  using enum Activation::Kind;
+  if (activation.kind == none || activation.kind == relu || activation.kind == clip) return;
+  const auto apply = kernels<ElementwiseKernels>().activate;
+  if (columns == stride) return apply(activation, result, result, rows * columns);
+  for (int64_t i = 0; i < rows; ++i, result += stride) apply(activation, result, result, columns);
+}
+
 void multiply(const Gemm& g, const Block& block) {
   if (block.rows == 0) return;
-  static constexpr int64_t kOneTap = 0;
   const GemmKernels& kernel = table();
-  const Activation& activation = g.epilogue.activation;
-  const bool relu = activation.kind == Activation::Kind::relu;
-  const bool clamps = relu || activation.kind == Activation::Kind::clip;
   const int64_t end = block.column + block.columns;
   // A single tile uses nothing twice, so it reads each panel from end to end.
   const bool one_tile = block.rows <= kernel.tile_rows;
   const Slices slices(g, one_tile ? g.k : kMaxDepth);
+  const auto width = [&](int64_t column) {
+    return std::min(kernel.panel, (g.n - column + kernel.lanes - 1) & -kernel.lanes);
+  };
   const auto weights = [&](int64_t column, const Slice& slice) {
-    const int64_t width = std::min(kernel.panel, (g.n - column + kernel.lanes - 1) & -kernel.lanes);
-    return g.b + column * g.k + slices.start(slice) * width;
+    return g.b + column * g.k + slices.start(slice) * width(column);
   };
 
-  PanelProduct p;
-  p.rows = block.rows;
-  p.a_stride = g.a_stride;
-  p.row_offsets = g.row_offsets ? g.row_offsets + block.row : nullptr;
-  p.c_stride = g.c_stride;
-  p.alpha = g.epilogue.alpha;
-  p.low = relu ? 0 : activation.alpha;
-  p.high = relu ? std::numeric_limits<float>::infinity() : activation.beta;
+  PanelProduct p{.rows = block.rows, .a_stride = g.a_stride, .runs_stride = g.m, .c_stride = g.c_stride};
   for (Slice slice = slices.at(0, 0), next; slice.taps > 0; slice = next) {
     next = slices.after(slice);
     const bool first = slices.start(slice) == 0, last = next.taps == 0;
-    p.a = g.a + slice.offset + (g.row_offsets ? 0 : block.row * g.a_stride);
-    p.tap_offsets = g.taps.empty() ? &kOneTap : &g.taps[slice.tap];
+    if (g.runs) {
+      p.runs = g.runs + slice.tap * g.m + block.row;
+      p.run_offset = g.run_offset + slice.offset;
+    } else {
+      p.a = g.a + block.row * g.a_stride + slice.offset;
+    }
     p.taps = slice.taps;
     p.depth = slice.depth;
-    p.clamp = clamps && last;
     for (int64_t column = block.column; column < end; column += kernel.panel) {
-      const Epilogue epilogue = g.epilogue.at(block.row, column);
       p.columns = std::min(kernel.panel, end - column);
       p.b = weights(column, slice);
+      p.b_stride = width(column);
       p.c = g.c + block.row * g.c_stride + column;
-      p.scale = epilogue.scale;
-      p.bias = first ? epilogue.bias : nullptr;
-      p.residual = first ? epilogue.residual : p.c;
-      p.residual_stride = first ? epilogue.residual_stride : g.c_stride;
+      p.finish = g.epilogue.at(block.row, column).in_registers();
+      p.residual_stride = first ? g.epilogue.residual_stride : g.c_stride;
+      if (!first) {
+        p.finish.bias = nullptr;
+        p.finish.residual = p.c;
+      }
+      if (!last) {
+        p.finish.low = -kInfinity;
+        p.finish.high = kInfinity;
+      }
       p.upcoming = !g.streamed                   ? nullptr
                    : one_tile                    ? p.b + 1024
                    : column + kernel.panel < end ? weights(column + kernel.panel, slice)
@@ -169,9 +202,7 @@ void multiply(const Gemm& g, const Block& block) {
       kernel.multiply(p);
     }
   }
-  if (activation.kind != Activation::Kind::none && !clamps) {
-    activate(activation, g.c + block.row * g.c_stride + block.column, g.c_stride, block.rows, block.columns);
-  }
+  g.epilogue.afterwards(g.c + block.row * g.c_stride + block.column, g.c_stride, block.rows, block.columns);
 }
 
 Blocking::Blocking(int64_t m, int64_t n, int64_t k, int64_t row_floats, int threads) : m_(m), n_(n) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/elementwise.h"
+#include "cpu/kernels/finish.h"
 #include "cpu/step.h"
 
 namespace coreml_ep::cpu {
@@ -15,10 +16,14 @@ int64_t packed_size(int64_t k, int64_t n);
 void pack(const float* b, int64_t stride, bool transposed, int64_t k, int64_t n, float* out,
           const Threads& threads = {});
 
-// The packed form of each [k, n] matrix of a constant in turn ([n, k] if `transposed`). It is made once for
-// all shapes, and takes the place of the constant's raw bytes.
+// Packs `n` filters of shape [k / taps, taps] so that the channels of each tap stand together.
+void pack_filters(const float* filters, int64_t taps, int64_t k, int64_t n, float* out);
+
+// The packed form of each [k, n] matrix of a constant in turn ([n, k] if `transposed`, which with `taps` are
+// filters). It is made once for all shapes, and takes the place of the constant's raw bytes.
 using PackedWeight = std::shared_ptr<const float>;
-PackedWeight pack_constant(const mil::ConstantRef& constant, bool transposed, int64_t k, int64_t n);
+PackedWeight pack_constant(const mil::ConstantRef& constant, bool transposed, int64_t k, int64_t n,
+                           int64_t taps = 1);
 std::shared_ptr<float> allocate_weight(int64_t count);
 
 // result = activation(alpha * scale * product + bias + residual)
@@ -32,6 +37,9 @@ struct Epilogue {
 
   // The same for the part of the result that starts here.
   Epilogue at(int64_t row, int64_t column) const;
+  // A kernel does this part in registers, and the rest on a block of the result that is still in cache.
+  Finish in_registers() const;
+  void afterwards(float* result, int64_t stride, int64_t rows, int64_t columns) const;
 };
 
 // c[m, n] = epilogue(a[m, k] · b[k, n]). Any size may be 0.
@@ -43,10 +51,10 @@ struct Gemm {
   float* c = nullptr;
   int64_t c_stride = 0;
   Epilogue epilogue = {};
-  // For convolutions: a row of `a` is one run of k / taps.size() floats at each of these offsets, and starts
-  // at its entry of `row_offsets`, if there are any, in place of a multiple of the stride.
-  std::span<const int64_t> taps = {};
-  const int64_t* row_offsets = nullptr;
+  // For convolutions, in place of `a`: row i is `taps` runs of k / taps floats, and run t starts at
+  // runs[t * m + i] + run_offset.
+  const float* const* runs = nullptr;
+  int64_t taps = 1, run_offset = 0;
   bool streamed = false;  // b is probably not in this core's cache, so it is fetched ahead of its use
 };
 

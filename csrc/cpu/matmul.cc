@@ -1,5 +1,6 @@
 // Kernels for matmul and linear. A constant right operand is packed once, a computed one on every run.
 #include "cpu/fused.h"
+#include "cpu/strided.h"
 #include "mil/ops/linear.h"
 
 namespace coreml_ep::cpu {
@@ -24,8 +25,8 @@ struct Products {
       m *= mil::product(x);
     } else {
       batch = mil::broadcast(x, y);
-      x_strides = strides_in_batch(x);
-      y_strides = strides_in_batch(y);
+      x_strides = broadcast_strides(x, batch);
+      y_strides = broadcast_strides(y, batch);
     }
     count = mil::product(batch);
   }
@@ -36,14 +37,6 @@ struct Products {
     for (size_t axis = batch.size(); axis-- > 0; index /= batch[axis])
       offset += index % batch[axis] * strides[axis];
     return offset;
-  }
-
- private:
-  Shape strides_in_batch(const Shape& shape) const {
-    Shape strides(batch.size() - shape.size(), 0);
-    const Ints dense = mil::strides_of(shape);
-    for (size_t axis = 0; axis < shape.size(); ++axis) strides.push_back(shape[axis] == 1 ? 0 : dense[axis]);
-    return strides;
   }
 };
 
@@ -68,33 +61,29 @@ Step integer_product(const Products& p) {
   }};
 }
 
-// Product `index`, given its packed right operand. A transposed left operand is read as taps of one float.
-Gemm product_at(const Products& p, const Call& call, const Epilogue& epilogue, std::span<const int64_t> taps,
-                int64_t index, const float* b) {
-  return {.m = p.m,
-          .n = p.n,
-          .k = p.k,
-          .a = call.in(0) + p.matrix(p.x_strides, index) * p.m * p.k,
-          .a_stride = p.transpose_x ? 1 : p.k,
-          .b = b,
-          .c = call.out() + index * p.m * p.n,
-          .c_stride = p.n,
-          .epilogue = epilogue.at(index * p.m, 0),
-          .taps = taps};
-}
-
 Step float_product(const Op& op, const Products& p) {
   constexpr int64_t kSmallFloats = 64 << 10;  // a right operand that a thread packs for itself, in its cache
   const int64_t size = packed_size(p.k, p.n), y_stride = p.transpose_y ? p.k : p.n;
   const PackedWeight weight =
       op[1].constant() ? pack_constant(op[1].constant(), p.transpose_y, p.k, p.n) : nullptr;
   const EpilogueOf epilogue_of(op);
-  std::vector<int64_t> taps(p.transpose_x ? p.k : 0);
-  for (size_t i = 0; i < taps.size(); ++i) taps[i] = static_cast<int64_t>(i) * p.m;
+  // The scratch holds the packed right operand, then the left one if it has to be turned.
+  const int64_t right_floats = weight ? 0 : size, left_floats = p.transpose_x ? op[0].count() : 0;
+  std::optional<StridedCopy> turn;
+  if (left_floats > 0) {
+    turn.emplace(sizeof(float), Shape{left_floats / (p.m * p.k), p.m, p.k},
+                 StridedCopy::View{0, {p.m * p.k, 1, p.m}}, StridedCopy::View{0, {p.m * p.k, p.k, 1}});
+  }
 
   Step step;
   step.run = [=](const Call& call) {
     const Epilogue epilogue = epilogue_of(call, p.n);
+    const float* left = call.in(0);
+    auto* scratch = reinterpret_cast<float*>(call.scratch);
+    if (turn) {
+      turn->run(left, scratch + right_floats, call.threads);
+      left = scratch + right_floats;
+    }
     const auto run = [&](int64_t begin, int64_t end, float* buffer, const Threads& threads) {
       for (int64_t i = begin, held = -1; i < end; ++i) {
         const int64_t right = p.matrix(p.y_strides, i);
@@ -102,20 +91,28 @@ Step float_product(const Op& op, const Products& p) {
           pack(call.in(1) + right * p.k * p.n, y_stride, p.transpose_y, p.k, p.n, buffer, threads);
           held = right;
         }
-        Gemm gemm = product_at(p, call, epilogue, taps, i, weight ? weight.get() + right * size : buffer);
-        gemm.streamed = weight || size > kSmallFloats;
-        multiply(gemm, threads);
+        multiply({.m = p.m,
+                  .n = p.n,
+                  .k = p.k,
+                  .a = left + p.matrix(p.x_strides, i) * p.m * p.k,
+                  .a_stride = p.k,
+                  .b = weight ? weight.get() + right * size : buffer,
+                  .c = call.out() + i * p.m * p.n,
+                  .c_stride = p.n,
+                  .epilogue = epilogue.at(i * p.m, 0),
+                  .streamed = weight || size > kSmallFloats},
+                 threads);
       }
     };
     const int threads = call.threads.count();
     if (size > kSmallFloats || (p.count % threads != 0 && p.count < 4 * threads)) {
-      return run(0, p.count, reinterpret_cast<float*>(call.scratch), call.threads);
+      return run(0, p.count, scratch, call.threads);
     }
     call.threads.for_ranges(p.count, (p.m + 4) * size / 2, [&](int64_t begin, int64_t end) {
       run(begin, end, weight ? nullptr : reinterpret_cast<float*>(thread_scratch(size * sizeof(float))), {});
     });
   };
-  step.scratch_bytes = weight ? 0 : size * sizeof(float);
+  step.scratch_bytes = (right_floats + left_floats) * sizeof(float);
   step.packed = weight ? 1U << kWeight : 0;
   step.overwrite = epilogue_of.overwrite();
   step.flops = 2 * p.count * p.m * p.n * p.k;

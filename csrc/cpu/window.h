@@ -16,6 +16,7 @@ struct WindowAxis {
 
   int64_t source(int64_t position, int64_t tap) const { return position * stride + tap * dilation - pad; }
   int64_t extent() const { return (kernel - 1) * dilation + 1; }
+  bool is_identity() const { return kernel == 1 && stride == 1 && pad == 0 && in == out; }
   // The taps of one position, and the positions of one tap, that fall inside the input.
   Range taps_inside(int64_t position) const { return inside(source(position, 0), dilation, kernel); }
   Range positions_inside(int64_t tap) const { return inside(source(0, tap), stride, out); }

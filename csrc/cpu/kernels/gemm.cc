@@ -3,6 +3,7 @@
 // six rows fit an 8-way cache even when their stride is a power of two.
 #include "cpu/kernels/gemm.h"
 
+#include "cpu/kernels/transpose.h"
 #include "cpu/kernels/unroll.h"
 
 namespace coreml_ep::cpu {
@@ -22,6 +23,7 @@ struct Lookahead {
 
 template <int kRows, int kVectors>
 HWY_INLINE void finish(const PanelProduct& p, int64_t row, Vec (&sums)[kRows][kVectors]) {
+  const Finish& f = p.finish;
   const int64_t last = p.columns - (kVectors - 1) * kLanes;
   const auto width = [&](int v) COREML_EP_INLINE { return v == kVectors - 1 ? last : kLanes; };
   const auto by_column = [&](const float* values, auto combine) COREML_EP_INLINE {
@@ -35,17 +37,17 @@ HWY_INLINE void finish(const PanelProduct& p, int64_t row, Vec (&sums)[kRows][kV
       unroll<kVectors>([&](int v) COREML_EP_INLINE { body(sums[r][v], r, v); });
     });
   };
-  if (p.alpha != 1) each([&](Vec& sum, int, int) COREML_EP_INLINE { sum = hn::Mul(sum, splat(p.alpha)); });
-  if (p.scale) by_column(p.scale, [](Vec x, Vec y) COREML_EP_INLINE { return hn::Mul(x, y); });
-  if (p.bias) by_column(p.bias, [](Vec x, Vec y) COREML_EP_INLINE { return hn::Add(x, y); });
-  if (p.residual) {
+  if (f.alpha != 1) each([&](Vec& sum, int, int) COREML_EP_INLINE { sum = hn::Mul(sum, splat(f.alpha)); });
+  if (f.scale) by_column(f.scale, [](Vec x, Vec y) COREML_EP_INLINE { return hn::Mul(x, y); });
+  if (f.bias) by_column(f.bias, [](Vec x, Vec y) COREML_EP_INLINE { return hn::Add(x, y); });
+  if (f.residual) {
     const int64_t stride = p.residual_stride;
-    const float* residual = p.residual + row * stride;
+    const float* residual = f.residual + row * stride;
     each([&](Vec& sum, int r, int v)
              COREML_EP_INLINE { sum = hn::Add(sum, load(residual + r * stride + v * kLanes, width(v))); });
   }
-  if (p.clamp) {
-    const Vec low = splat(p.low), high = splat(p.high);
+  if (f.low > -__builtin_inff() || f.high < __builtin_inff()) {
+    const Vec low = splat(f.low), high = splat(f.high);
     each([&](Vec& sum, int, int) COREML_EP_INLINE { sum = clamp(sum, low, high); });
   }
   const int64_t stride = p.c_stride;
@@ -57,28 +59,25 @@ template <int kRows, int kVectors>
 HWY_NOINLINE void tile(const PanelProduct& p, int64_t row, Lookahead ahead) {
   constexpr int kWidth = kVectors * kLanes;
   Vec sums[kRows][kVectors];
-  const float* rows[kRows];
+  const Finish& f = p.finish;
   unroll<kRows>([&](int r) COREML_EP_INLINE {
-    rows[r] = p.a + (p.row_offsets ? p.row_offsets[row + r] : (row + r) * p.a_stride);
     unroll<kVectors>([&](int v) COREML_EP_INLINE { sums[r][v] = hn::Zero(kF); });
     unroll<(kWidth + kLine - 1) / kLine>([&](int line) COREML_EP_INLINE {
       __builtin_prefetch(p.c + (row + r) * p.c_stride + line * kLine, 1, 2);
-      if (p.residual) __builtin_prefetch(p.residual + (row + r) * p.residual_stride + line * kLine, 0, 2);
+      if (f.residual) __builtin_prefetch(f.residual + (row + r) * p.residual_stride + line * kLine, 0, 2);
     });
   });
   const float* b = p.b;
   for (int64_t tap = 0; tap < p.taps; ++tap) {
-    const int64_t end = p.tap_offsets[tap] + p.depth;
+    const float* rows[kRows];
+    unroll<kRows>([&](int r) COREML_EP_INLINE {
+      rows[r] = p.runs ? p.runs[tap * p.runs_stride + row + r] + p.run_offset : p.a + (row + r) * p.a_stride;
+    });
 #pragma GCC unroll 2
-    for (int64_t k = p.tap_offsets[tap]; k != end; ++k, b += kWidth, ahead.from += ahead.step) {
+    for (int64_t k = 0; k < p.depth; ++k, b += p.b_stride, ahead.from += ahead.step) {
       __builtin_prefetch(ahead.from, 0, 2);
       Vec weights[kVectors];
-      unroll<kVectors>([&](int v) COREML_EP_INLINE {
-        weights[v] = hn::Load(kF, b + v * kLanes);
-#ifdef PFD
-        if (v * kLanes % kLine == 0) __builtin_prefetch(b + v * kLanes + PFD, 0, 3);
-#endif
-      });
+      unroll<kVectors>([&](int v) COREML_EP_INLINE { weights[v] = load(b + v * kLanes); });
       unroll<kRows>([&](int r) COREML_EP_INLINE {
         const Vec x = splat(rows[r][k]);
         unroll<kVectors>([&](int v) COREML_EP_INLINE { sums[r][v] = hn::MulAdd(x, weights[v], sums[r][v]); });
@@ -113,18 +112,6 @@ void multiply(const PanelProduct& p) {
   }
 }
 
-// Interleaving the two halves of a square log2(kLanes) times transposes it.
-HWY_INLINE void transpose(Vec (&square)[kLanes]) {
-  unroll<hwy::CeilLog2(kLanes)>([&](int) COREML_EP_INLINE {
-    Vec mixed[kLanes];
-    unroll<kLanes / 2>([&](int i) COREML_EP_INLINE {
-      mixed[2 * i] = hn::InterleaveWholeLower(kF, square[i], square[i + kLanes / 2]);
-      mixed[2 * i + 1] = hn::InterleaveWholeUpper(kF, square[i], square[i + kLanes / 2]);
-    });
-    unroll<kLanes>([&](int i) COREML_EP_INLINE { square[i] = mixed[i]; });
-  });
-}
-
 void pack(const float* b, int64_t k_stride, int64_t n_stride, int64_t depth, int64_t columns, float* out) {
   const int64_t width = (columns + kLanes - 1) / kLanes * kLanes;
   if (n_stride == 1) {
@@ -133,18 +120,8 @@ void pack(const float* b, int64_t k_stride, int64_t n_stride, int64_t depth, int
     }
     return;
   }
-  for (int64_t n = 0; n < columns; n += kLanes) {
-    for_vectors(depth, [&](int64_t k, int64_t count) COREML_EP_INLINE {
-      Vec square[kLanes];
-      unroll<kLanes>([&](int i) COREML_EP_INLINE {
-        square[i] = n + i < columns ? load(b + (n + i) * n_stride + k, count) : hn::Zero(kF);
-      });
-      transpose(square);
-      unroll<kLanes>([&](int i) COREML_EP_INLINE {
-        if (i < count) store(square[i], out + (k + i) * width + n);
-      });
-    });
-  }
+  for (int64_t k = 0; k < depth && columns < width; ++k) store(splat(0), out + (k + 1) * width - kLanes);
+  transpose_matrix(b, n_stride, out, width, columns, depth);
 }
 
 void add_scaled(float weight, const float* x, int64_t x_step, float* out, int64_t out_step, int64_t count) {

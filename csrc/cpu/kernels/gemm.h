@@ -4,26 +4,26 @@
 
 #include <cstdint>
 
+#include "cpu/kernels/finish.h"
+
 namespace coreml_ep::cpu {
 
-// c = clamp(alpha * scale * (a · b) + bias + residual) for one panel of b.
+// c = finish(a · b) for one panel of b.
 struct PanelProduct {
   int64_t rows, columns;
-  // Row i of the left operand is `taps` runs of `depth` floats. Run t starts at a + tap_offsets[t] +
-  // row_offsets[i], or + i * a_stride if there are no row offsets.
+  // Row i of the left operand is `depth` floats at a + i * a_stride. If there are `runs`, it is `taps` such
+  // runs, and run t starts at runs[t * runs_stride + i] + run_offset.
   const float* a;
   int64_t a_stride;
-  const int64_t* row_offsets;
-  const int64_t* tap_offsets;
+  const float* const* runs;
+  int64_t runs_stride, run_offset;
   int64_t taps, depth;
-  const float* b;
+  const float* b;  // its rows are read in whole vectors
+  int64_t b_stride;
   float* c;
   int64_t c_stride;
-  float alpha;
-  const float *scale, *bias, *residual;  // each may be null
+  Finish finish;
   int64_t residual_stride;
-  bool clamp;
-  float low, high;
   const float* upcoming;  // as many floats as this part of b has are fetched from here meanwhile; or null
 };
 

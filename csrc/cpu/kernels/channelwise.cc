@@ -1,0 +1,149 @@
+// A depthwise tile is 8 neighbouring positions by one vector of channels. For the usual kernels each input
+// vector is loaded once and serves every position that it lies under.
+#include "cpu/kernels/channelwise.h"
+
+#include "cpu/kernels/finisher.h"
+
+namespace coreml_ep::cpu {
+namespace {
+
+constexpr int kTile = 8;
+
+// A kernel of 0 stands for any kernel, stride and dilation. An inner tile is whole and meets no padding.
+template <int kKernel, int kStride, bool kInner>
+HWY_INLINE void convolve_tile(const WindowLine& w, const Finish& finish, int64_t position, int64_t channel,
+                              int64_t count) {
+  const int64_t channels = w.channels, first = position * w.stride - w.pad;
+  const auto inside = [&](int64_t i) COREML_EP_INLINE {
+    return kInner || static_cast<uint64_t>(first + i) < static_cast<uint64_t>(w.width);
+  };
+  Vec sums[kTile];
+  unroll<kTile>([&](int i) COREML_EP_INLINE { sums[i] = splat(0); });
+  for (int64_t line = 0; line < w.source_count; ++line) {
+    const float* x = w.sources[line].x + first * channels + channel;
+    const float* weights = w.sources[line].weights + channel;
+    if constexpr (kKernel == 0) {
+      for (int64_t tap = 0; tap < w.kernel; ++tap) {
+        const Vec weight = load(weights + tap * channels, count);
+        unroll<kTile>([&](int i) COREML_EP_INLINE {
+          const int64_t at = i * w.stride + tap * w.dilation;
+          if (inside(at)) sums[i] = hn::MulAdd(load(x + at * channels, count), weight, sums[i]);
+        });
+      }
+    } else {
+      Vec taps[kKernel];
+      unroll<kKernel>([&](int t) COREML_EP_INLINE { taps[t] = load(weights + t * channels, count); });
+      unroll<(kTile - 1) * kStride + kKernel>([&](int at) COREML_EP_INLINE {
+        const Vec value = inside(at) ? load(x, count) : splat(0);
+        x += channels;
+        unroll<kTile>([&](int i) COREML_EP_INLINE {
+          const int t = at - i * kStride;
+          if (t >= 0 && t < kKernel) sums[i] = hn::MulAdd(value, taps[t], sums[i]);
+        });
+      });
+    }
+  }
+  const Finisher finisher(finish, w.out, channel, count);
+  unroll<kTile>([&](int i) COREML_EP_INLINE {
+    if (kInner || position + i < w.end) finisher.put(sums[i], (position + i) * channels);
+  });
+}
+
+// The arguments are copies, so that the compiler knows that no store changes them.
+template <int kKernel, int kStride>
+HWY_NOINLINE void convolve_with(const WindowLine w, const Finish finish) {
+  const int64_t whole = w.channels / kLanes * kLanes;
+  const int64_t reach = (kTile - 1) * w.stride + (w.kernel - 1) * w.dilation;
+  for (int64_t position = w.begin; position < w.end; position += kTile) {
+    const int64_t first = position * w.stride - w.pad;
+    int64_t channel = 0;
+    if (first >= 0 && first + reach < w.width && position + kTile <= w.end) {
+      for (; channel < whole; channel += kLanes)
+        convolve_tile<kKernel, kStride, true>(w, finish, position, channel, kLanes);
+    }
+    for (; channel < whole; channel += kLanes)
+      convolve_tile<kKernel, kStride, false>(w, finish, position, channel, kLanes);
+    if (whole < w.channels)
+      convolve_tile<kKernel, kStride, false>(w, finish, position, whole, w.channels % kLanes);
+  }
+}
+
+void convolve(const WindowLine& w, const Finish& finish) {
+  const auto is = [&](int kernel, int stride) {
+    return w.kernel == kernel && w.stride == stride && w.dilation == 1;
+  };
+  if (is(3, 1)) return convolve_with<3, 1>(w, finish);
+  if (is(3, 2)) return convolve_with<3, 2>(w, finish);
+  if (is(5, 1)) return convolve_with<5, 1>(w, finish);
+  if (is(7, 1)) return convolve_with<7, 1>(w, finish);
+  convolve_with<0, 0>(w, finish);
+}
+
+// `factor` gives what to multiply the result by, from the number of taps inside the input.
+template <class Combine, class Factor>
+HWY_INLINE void pool(const WindowLine w, float start, const Combine& combine, const Factor& factor) {
+  for (int64_t position = w.begin; position < w.end; ++position) {
+    const int64_t first = position * w.stride - w.pad;
+    const int64_t begin = HWY_MAX(first, 0), end = HWY_MAX(HWY_MIN(first + w.kernel, w.width), begin);
+    const Vec scale = splat(factor((end - begin) * w.source_count));
+    for_vectors(w.channels, [&](int64_t channel, int64_t count) COREML_EP_INLINE {
+      Vec result = splat(start);
+      for (int64_t line = 0; line < w.source_count; ++line) {
+        const float* x = w.sources[line].x + channel;
+        for (int64_t i = begin; i < end; ++i) result = combine(result, load(x + i * w.channels, count));
+      }
+      store(result * scale, w.out + position * w.channels + channel, count);
+    });
+  }
+}
+
+void maximum(const WindowLine& w) {
+  pool(w, -__builtin_inff(), [](Vec best, Vec x) { return hn::Max(x, best); }, [](int64_t) { return 1.0F; });
+}
+
+void average(const WindowLine& w, int64_t taps) {
+  pool(
+      w, 0, [](Vec sum, Vec x) { return sum + x; },
+      [=](int64_t inside) { return 1 / static_cast<float>(taps > 0 ? taps : HWY_MAX(inside, 1)); });
+}
+
+// The sum of term(row) over all rows, in four chains to hide the latency of an addition.
+template <class Term>
+HWY_INLINE Vec sum_rows(int64_t rows, const Term& term) {
+  Vec sums[4] = {splat(0), splat(0), splat(0), splat(0)};
+  int64_t row = 0;
+  for (; row + 4 <= rows; row += 4) unroll<4>([&](int i) COREML_EP_INLINE { sums[i] += term(row + i); });
+  for (; row < rows; ++row) sums[0] += term(row);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+void moments(const float* x, int64_t rows, int64_t channels, float* means, float* squares) {
+  for_vectors(channels, [&](int64_t channel, int64_t count) COREML_EP_INLINE {
+    const auto value = [&](int64_t row)
+                           COREML_EP_INLINE { return load(x + row * channels + channel, count); };
+    const Vec mean = sum_rows(rows, value) / splat(static_cast<float>(rows));
+    const auto square = [&](int64_t row)
+                            COREML_EP_INLINE { return (value(row) - mean) * (value(row) - mean); };
+    store(mean, means + channel, count);
+    store(sum_rows(rows, square), squares + channel, count);
+  });
+}
+
+void standardise(const float* x, int64_t rows, int64_t channels, const float* means, const float* factors,
+                 float* out) {
+  for (int64_t row = 0; row < rows; ++row, x += channels, out += channels) {
+    for_vectors(channels, [&](int64_t c, int64_t count) COREML_EP_INLINE {
+      store((load(x + c, count) - load(means + c, count)) * load(factors + c, count), out + c, count);
+    });
+  }
+}
+
+}  // namespace
+
+template <>
+const ChannelwiseKernels& table_for<ChannelwiseKernels, kIsa>() {
+  static constexpr ChannelwiseKernels table{convolve, maximum, average, moments, standardise};
+  return table;
+}
+
+}  // namespace coreml_ep::cpu

@@ -1,0 +1,159 @@
+// Moves convolutional regions to channels last. Each rewritten op ends in a transposition back, which the
+// next one cancels if it can work with channels last too, so only those at a region's edges remain.
+#include "cpu/channels_last.h"
+#include "mil/ops/convolution.h"
+#include "mil/ops/interpolation.h"
+#include "mil/ops/reduction.h"
+#include "mil/ops/tensor.h"
+
+namespace coreml_ep::cpu {
+namespace {
+
+using Inputs = std::span<const Value>;
+
+constexpr int64_t kFewChannels = 8;  // below this, a window over each plane fills vectors better
+
+// Whether `x` is a transposition of something that has its channels last.
+bool is_turned(Value x) {
+  const Op* op = x ? x.from(mil::transpose) : nullptr;
+  if (!op || x.rank() < 3 || x.rank() > 5) return false;
+  const std::span<const int64_t> perm = op->params[0].ints;
+  for (int64_t axis = 2; axis < x.rank(); ++axis) {
+    if (perm[axis] != axis - 1) return false;
+  }
+  return perm[0] == 0;
+}
+
+int64_t moved_axis(int64_t axis, int64_t rank) { return axis == 0 ? 0 : axis == 1 ? rank - 1 : axis - 1; }
+
+// A list with `each` entries for each axis.
+Ints moved_list(Ints list, int64_t each = 1) {
+  std::rotate(list.begin() + each, list.begin() + 2 * each, list.end());
+  return list;
+}
+
+Value convolution(const Op& op, Inputs in) {
+  const int64_t groups = op.integer("groups");
+  const bool thin = in[0].dim(1) == groups && op.output().dim(1) < kFewChannels && !is_turned(in[0]);
+  if ((thin && op.is(mil::conv)) || in[0].count() == 0) return {};
+  const auto convolve = op.is(mil::conv) ? convolve_last : convolve_transposed_last;
+  return to_channels_first(convolve(to_channels_last(in[0]), in[1], in[2], op.ints("strides"), op.ints("pad"),
+                                    op.ints("dilations"), groups));
+}
+
+Value pool(const Op& op, Value x) {
+  if ((x.dim(1) < kFewChannels && !is_turned(x)) || x.count() == 0) return {};
+  const bool average = op.is(mil::avg_pool);
+  return to_channels_first(pool_last(to_channels_last(x), op.ints("kernel_sizes"), op.ints("strides"),
+                                     op.ints("pad"), average,
+                                     average && op.flag("exclude_padding_from_average")));
+}
+
+Value elementwise(const Op& op, Inputs in) {
+  const Shape& shape = op.output().shape();
+  if (std::ranges::none_of(in, [&](Value v) { return is_turned(v) && v.shape() == shape; })) return {};
+  Values operands;
+  for (const Value v : in) {
+    operands.push_back(v.rank() == 0 ? v : to_channels_last(mil::with_rank(v, op.output().rank())));
+  }
+  return to_channels_first(mil::emit_like(op, operands)[0]);
+}
+
+Value concat(const Op& op, Inputs in) {
+  int64_t turned = 0;
+  for (const Value part : in) turned += is_turned(part) ? part.count() : 0;
+  if (2 * turned < op.output().count()) return {};
+  Values parts;
+  for (const Value part : in) parts.push_back(to_channels_last(part));
+  return to_channels_first(mil::concat(parts, moved_axis(op.integer("axis"), op.output().rank())));
+}
+
+// Only a reshape that leaves the batch and the channels alone.
+Value reshape(const Shape& shape, Value x) {
+  if (shape.size() < 3 || shape.size() > 5 || shape.first(2) != x.shape().first(2)) return {};
+  return to_channels_first(mil::reshape(to_channels_last(x), moved_list(shape)));
+}
+
+Value upsample(const Op& op, Value x) {
+  if (x.rank() == 3 && op.integer("scale_factor_height") > 1) return {};
+  const Value tiled =
+      mil::tile(mil::reshape(to_channels_last(x), {x.count() / x.dim(1) / x.dim(-1), x.dim(-1), x.dim(1)}),
+                {1, op.integer("scale_factor_height"), op.integer("scale_factor_width")});
+  return to_channels_first(mil::reshape(tiled, moved_list(op.output().shape())));
+}
+
+// Instance and group normalisation are layer normalisation over a view [N, groups, ...].
+Value normalisation(const Op& op, Inputs in) {
+  const Op* view = in[0].from(mil::reshape);
+  const Value x = view ? (*view)[0] : in[0];
+  if (!is_turned(x) || in[1] || in[2] || op.ints("axes")[0] != 2) return {};
+  const int64_t groups = in[0].dim(1);
+  if (in[0].dim(0) != x.dim(0) || x.dim(1) % groups != 0) return {};
+  const Value y = group_norm_last(to_channels_last(x), groups, op.param("epsilon").real);
+  return mil::reshape(to_channels_first(y), in[0].shape());
+}
+
+bool is_reduction(const Op& op) {
+  return op.is(mil::reduce_mean) || op.is(mil::reduce_sum) || op.is(mil::reduce_max) ||
+         op.is(mil::reduce_min) || op.is(mil::reduce_argmax) || op.is(mil::reduce_argmin);
+}
+
+// The same op with its axes renumbered and kept.
+Value along_moved_axes(const Op& op, Inputs in) {
+  mil::Arguments arguments{op.def, in, std::span<const mil::Param>(op.params)};
+  arguments.inputs[0] = to_channels_last(in[0]);
+  Ints axes;
+  for (size_t i = 0; i < op.params.size(); ++i) {
+    mil::Param& param = arguments.params[i];
+    if (op.def->kinds[i] == mil::Param::Kind::axis) param.integer = moved_axis(param.integer, in[0].rank());
+    if (op.def->params[i] == "keep_dims") param.integer = 1;
+    if (op.def->kinds[i] != mil::Param::Kind::axes) continue;
+    for (const int64_t axis : param.ints) axes.push_back(moved_axis(axis, in[0].rank()));
+    param.ints = axes;
+  }
+  return mil::reshape(to_channels_first(mil::emit(arguments)[0]), op.output().shape());
+}
+
+// What stands for an op whose first operand is turned, if it can read that operand as it is.
+Value follow(const Op& op, Inputs in) {
+  const Value x = in[0];
+  if (op.is(mil::reshape)) return reshape(op.output().shape(), x);
+  if (op.is(mil::upsample_nearest_neighbor)) return upsample(op, x);
+  if (op.is(mil::tile)) return to_channels_first(mil::tile(to_channels_last(x), moved_list(op.ints("reps"))));
+  if (op.is(mil::pad)) {
+    return to_channels_first(mil::pad(to_channels_last(x), moved_list(op.ints("pad"), 2), op.text("mode"),
+                                      op.param("constant_val").real));
+  }
+  if (op.is(mil::slice_by_index)) {
+    return to_channels_first(mil::slice_by_index(to_channels_last(x), moved_list(op.ints("begin")),
+                                                 moved_list(op.ints("end")), moved_list(op.ints("stride"))));
+  }
+  const bool by_axis = is_reduction(op) || op.is(mil::reverse) || op.is(mil::softmax) ||
+                       op.is(mil::interpolate) || (op.is(mil::gather) && in[1].rank() == 1);
+  return by_axis ? along_moved_axes(op, in) : Value();
+}
+
+bool is_convolution(const Op& op) { return op.is(mil::conv) || op.is(mil::conv_transpose); }
+
+Value rewritten(const Op& op, Inputs in) {
+  if (is_convolution(op)) return convolution(op, in);
+  if (op.is(mil::max_pool) || op.is(mil::avg_pool)) return pool(op, in[0]);
+  if (op.is(mil::layer_norm)) return normalisation(op, in);
+  if (std::ranges::none_of(in, is_turned)) return {};
+  if (mil::is_elementwise(op)) return elementwise(op, in);
+  if (op.is(mil::concat)) return concat(op, in);
+  return is_turned(in[0]) ? follow(op, in) : Value();
+}
+
+void move_channels_last(mil::Program& program, mil::Context& context, const Settings&) {
+  if (std::ranges::none_of(program.ops, [](const Op* op) { return is_convolution(*op); })) return;
+  program = mil::rewrite(program, context, {[](const Op& op, Inputs in) {
+                           const Value result = rewritten(op, in);
+                           return result ? Values{result} : Values();
+                         }});
+}
+
+const Pass kPass(Stage::layout, "channels_last", move_channels_last);
+
+}  // namespace
+}  // namespace coreml_ep::cpu
