@@ -15,6 +15,10 @@ namespace {
 // Up to this length one matrix product beats two smaller ones with their transposes.
 constexpr int64_t kLongestDirect = 512;
 
+// A real signal's first and last bins have the imaginary part +0. PyTorch exports a phase as atan(im / re),
+// plus pi only if im > 0, so an exact zero would give -pi where it means pi, and NaN if re is zero too.
+constexpr float kJustAboveZero = 1e-30F;
+
 // `im` is null for a real signal.
 struct Complex {
   Value re, im;
@@ -174,7 +178,8 @@ Value spectra_by_convolution(Builder& b, const Complex& x, Value window, int64_t
     filters = mil::concat({filters, mil::concat({-table.im, table.re}, 1)}, 2);
     channels = mil::concat({channels, mil::unsqueeze(x.im, 1)}, 1);
   }
-  const Value y = mil::conv(channels, mil::reshape(filters, {2 * bins, channels.dim(1), length}), {}, {step},
+  const Value bias = mil::tile(b.floats({2}, std::array{0.0F, kJustAboveZero}), {bins});
+  const Value y = mil::conv(channels, mil::reshape(filters, {2 * bins, channels.dim(1), length}), bias, {step},
                             {0, 0}, {1}, 1);
   return mil::reshape(mil::transpose(y, {0, 2, 1}), {batch, y.dim(2), bins, 2});
 }
