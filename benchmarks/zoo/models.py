@@ -54,7 +54,7 @@ MODELS: dict[str, Model] = {
             from_hub(inputs.MINILM, "onnx/model_quantized.onnx"),
             inputs.minilm,
             error=rms_error,
-            tolerance=0.1,
+            tolerance=0.2,  # ONNX Runtime differs from itself by 0.10 across optimisation levels
         ),
         Model("resnet50", from_torch, inputs.photos),
         Model("vit", from_torch, inputs.photos),
@@ -77,7 +77,7 @@ MODELS: dict[str, Model] = {
             inputs.kokoro,
             partitions=6,
             error=spectral_error,
-            tolerance=1,
+            tolerance=2,  # ONNX Runtime differs from itself by 0.8 to 1.0 across optimisation levels
         ),
     )
 }

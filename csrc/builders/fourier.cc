@@ -179,8 +179,8 @@ Value spectra_by_convolution(Builder& b, const Complex& x, Value window, int64_t
     channels = mil::concat({channels, mil::unsqueeze(x.im, 1)}, 1);
   }
   const Value bias = mil::tile(b.floats({2}, std::array{0.0F, kJustAboveZero}), {bins});
-  const Value y = mil::conv(channels, mil::reshape(filters, {2 * bins, channels.dim(1), length}), bias, {step},
-                            {0, 0}, {1}, 1);
+  const Value y = mil::conv(channels, mil::reshape(filters, {2 * bins, channels.dim(1), length}), bias,
+                            {step}, {0, 0}, {1}, 1);
   return mil::reshape(mil::transpose(y, {0, 2, 1}), {batch, y.dim(2), bins, 2});
 }
 
