@@ -100,9 +100,7 @@ def main() -> None:
     difference = np.abs(result - expected).max() / np.abs(expected).max()
 
     print(f"\n{coreml.report(ours)}\n")
-    print(
-        f"Agreement: within {difference:.1e} of ONNX Runtime's CPU provider, relative to the largest output"
-    )
+    print(f"Agreement: within {difference:.1e} of ONNX Runtime's CPU result, relative to the largest output")
     print(f"Speed-up:  {their_time / our_time:.2f}× ({our_time:.2f} ms against {their_time:.2f} ms)")
     if not difference <= TOLERANCE:
         raise SystemExit(f"The results differ by more than {TOLERANCE:g}.")

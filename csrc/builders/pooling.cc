@@ -10,12 +10,18 @@
 namespace coreml_ep::builders {
 namespace {
 
-// A window whose padding includes the `overhang` that ceil_mode adds.
+// A window whose padding includes the `overhang` by which its last position passes the end.
 struct Pool : Window {
   Ints overhang;  // laid out as `pad` is
   Shape sizes;    // of the output
 
   bool dilated() const { return dilations != Ints(axes(), 1); }
+  bool empty() const { return mil::product(sizes) == 0; }
+  Value empty_output(Value x, DType dtype) const {
+    Shape shape = x.shape().first(2);
+    shape.append(sizes);
+    return mil::full(x.builder().scalar(dtype, 0), shape);
+  }
 
   Value padded(Value x, size_t axis, double value) const {
     Ints amounts(2 * (axes() - axis), 0);
@@ -44,14 +50,18 @@ class PoolAttributes : WindowAttributes {
   Pool pool(Value x) const {
     Pool p{over(x.shape(), kernel_shape())};
     p.overhang.resize(p.pad.size());
-    for (size_t i = 0; ceil_mode_ && i < p.axes(); ++i) {
+    for (size_t i = 0; i < p.axes(); ++i) {
       const int64_t end = p.pad[2 * i] + x.dim(2 + i), room = end + p.pad[2 * i + 1] - p.extent(i);
-      const int64_t last_start = mil::round_up(std::max<int64_t>(room, 0), p.strides[i]);
-      // A window that would start in the trailing padding is dropped.
-      if (last_start < end && room > -p.strides[i]) p.overhang[2 * i + 1] = last_start - room;
+      // As in ONNX Runtime, the division rounds towards zero, so a window may be a little too large.
+      int64_t steps = room / p.strides[i];
+      if (steps < -1) fail("a window of ", p.kernel, " is too large for ", x.type(), " with its padding");
+      // ceil_mode adds no window that would start in the trailing padding.
+      if (ceil_mode_ && room > 0 && mil::round_up(room, p.strides[i]) < end)
+        steps = mil::ceil_div(room, p.strides[i]);
+      p.overhang[2 * i + 1] = std::max<int64_t>(steps * p.strides[i] - room, 0);
       p.pad[2 * i + 1] += p.overhang[2 * i + 1];
+      p.sizes.push_back(steps + 1);
     }
-    p.sizes = mil::window_output(spatial_sizes(x.shape()), p.kernel, p.strides, p.pad, p.dilations);
     return p;
   }
 
@@ -94,6 +104,7 @@ Emitter max_pool(Node& node) {
   return [=](Builder& b, Inputs in) {
     const Value x = mil::is_float(in[0].dtype()) ? in[0] : mil::cast(in[0], DType::fp32);
     const Pool p = attributes.pool(x);
+    if (p.empty()) return Outputs{p.empty_output(x, in[0].dtype()), p.empty_output(x, DType::int64)};
     Outputs out = wants_indices ? maxima_and_indices(b, x, p, column_major)
                   : p.dilated() ? Outputs(p.fold(x, mil::maximum, -INFINITY))
                                 : Outputs(mil::max_pool(x, p.kernel, p.strides, p.pad));
@@ -114,6 +125,7 @@ Emitter average_pool(Node& node) {
   return [=](Builder&, Inputs in) {
     Value x = in[0];
     Pool p = attributes.pool(x);
+    if (p.empty()) return p.empty_output(x, x.dtype());
     if (count_padding) {
       if (p.overhang == Ints(p.pad.size(), 0)) return window_mean(x, p);
       // The overhang never counts, so the padding that does count becomes data.
@@ -142,6 +154,7 @@ Emitter lp_pool(Node& node) {
   const auto p = static_cast<double>(node.integer("p", 2));
   return [=](Builder&, Inputs in) {
     const Pool pool = attributes.pool(in[0]);
+    if (pool.empty()) return pool.empty_output(in[0], in[0].dtype());
     const auto taps = static_cast<double>(mil::product(pool.kernel));
     return p_norm(in[0], p, [&](Value powers) { return window_mean(powers, pool) * taps; });
   };

@@ -140,6 +140,10 @@ class Forms {
     if (op.is(mil::layer_norm)) return legal_layer_norm(op, in[0], in[1], in[2]);
     if (op.is(mil::rms_norm)) return half ? stable_rms_norm(op, in[0], in[1]) : mil::expand_like(op, in)[0];
     if (op.is(mil::softplus) && half) return stable_softplus(in[0]);
+    if (op.is(mil::select) && mil::broadcast(in[1].shape(), in[2].shape()) != op.output().shape()) {
+      // coremltools infers the result's shape without the condition's.
+      return mil::select(in[0], mil::broadcast_to(in[1], op.output().shape()), in[2]);
+    }
     if (op.is(mil::round)) return round_to_even(in[0]);
     if (op.is(mil::pow) && is_all_twos(in[0])) return power_of_two(in[0], in[1]);
     if (op.is(mil::pad) && !is_legal_pad(op)) return pad_axis_by_axis(op, in[0]);

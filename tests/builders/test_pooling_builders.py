@@ -34,9 +34,10 @@ def test_pool_pads_automatically(check_node, op, auto_pad):
     check_node(op, (1, 2, 7, 6), kernel_shape=[2, 3], strides=[1, 2], auto_pad=auto_pad, opset=11)
 
 
+@pytest.mark.parametrize(("ceil_mode", "stride"), [(1, 2), (0, 3), (0, 1)])
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
-def test_ceil_mode_pools_an_input_smaller_than_the_window(check_node, op):
-    check_node(op, (1, 2, 2, 5), kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1)
+def test_input_smaller_than_the_window(check_node, op, ceil_mode, stride):
+    check_node(op, (1, 2, 2, 5), kernel_shape=[3, 3], strides=[stride, 2], ceil_mode=ceil_mode)
 
 
 @pytest.mark.parametrize("seed", range(4))
