@@ -8,6 +8,7 @@ print(coreml.report(session))
 """
 
 from ._explain import Explanation, explain
+from ._export import Export, export
 from ._options import ProviderOptions
 from ._registration import get_ep_name, get_library_path, provider, register
 from ._report import Report, report
@@ -17,9 +18,11 @@ from .coreml.status import CoreMLWarning
 __all__ = [
     "CoreMLWarning",
     "Explanation",
+    "Export",
     "ProviderOptions",
     "Report",
     "explain",
+    "export",
     "get_ep_name",
     "get_library_path",
     "provider",

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from onnxruntime_ep_coreml._core import Value
 
+from onnxruntime_ep_coreml._core import Value
 from onnxruntime_ep_coreml.coreml.building import ProgramBuilder
 from onnxruntime_ep_coreml.coreml.package import PackageError
 
@@ -77,7 +77,8 @@ def _layer_norm(b: ProgramBuilder, op: str, x: Value, axes: Ints, **rest: Any) -
 @_form("reshape")
 def _reshape(b: ProgramBuilder, op: str, x: Value, shape: Ints) -> Value:
     # A 0 copies a size, counting from the right (rule T8).
-    sizes = [size or x.shape[i - len(shape)] for i, size in enumerate(shape)]
+    aligned = ((1,) * len(shape) + x.shape)[len(x.shape) :]
+    sizes = [size or copied for size, copied in zip(shape, aligned, strict=True)]
     if -1 in sizes:
         sizes[sizes.index(-1)] = math.prod(x.shape) // -math.prod(sizes)
     return b(op, x=x, shape=sizes)

@@ -5,9 +5,6 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 # Raise it whenever the same program would be written differently: caches are keyed by it.
 FORMAT_VERSION = 1
@@ -35,7 +32,8 @@ class Feature:
     """Its name for Core ML."""
     source: str
     """Its name in the ONNX model."""
-    dtype: np.dtype[Any]
+    dtype: str
+    """NumPy's name for it."""
     shape: tuple[int, ...]
 
 

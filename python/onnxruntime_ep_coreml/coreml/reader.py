@@ -58,7 +58,8 @@ class Operation:
 @dataclass
 class Function:
     opset: str
-    weight_file: Path
+    path: Path
+    """The package's."""
     inputs: list[Tensor] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
     """Without the const ops, whose tensors hold their values."""
@@ -70,9 +71,9 @@ class Function:
             if constant.value.HasField("immediateValue"):
                 return read_immediate(constant.value, constant.dtype, constant.shape)
             offset = constant.value.blobFileValue.offset
-            return read_blob(self.weight_file, offset, constant.dtype, constant.shape)
-        except (RuntimeError, ValueError) as error:
-            raise PackageError(f"Cannot read the constant {constant.name}: {error}") from error
+            return read_blob(self.path / package.WEIGHT_FILE, offset, constant.dtype, constant.shape)
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise _damaged(self.path, f"the constant {constant.name} cannot be read ({error})") from error
 
     def define(self, tensor: Tensor) -> Tensor:
         if self.tensors.setdefault(tensor.name, tensor) is not tensor:
@@ -120,7 +121,7 @@ class Package:
         block = message.block_specializations[message.opset]
         if block.inputs:
             raise VerificationError("S1", f'the block of function "{name}" has inputs of its own')
-        function = Function(message.opset, self.path / package.WEIGHT_FILE)
+        function = Function(message.opset, self.path)
         for named in message.inputs:
             function.inputs.append(function.define(Tensor(named.name, *_type(named.type), "input")))
         for operation in block.operations:
@@ -132,21 +133,33 @@ class Package:
         text = self.spec.description.metadata.userDefined.get(package.METADATA_KEY)
         if text is None:
             return {}
-        metadata = json.loads(text)
-        if metadata["version"] > package.FORMAT_VERSION:
-            raise PackageError(f"{self.path} was written by a newer version of onnxruntime-ep-coreml.")
-        return dict(metadata["functions"].get(function or self.default_function, {}))
+        try:
+            metadata = json.loads(text)
+            if metadata["version"] > package.FORMAT_VERSION:
+                raise PackageError(f"{self.path} was written by a newer version of onnxruntime-ep-coreml.")
+            return dict(metadata["functions"].get(function or self.default_function, {}))
+        except (ValueError, KeyError, TypeError) as error:
+            raise _damaged(self.path, f"its metadata cannot be read ({error})") from error
 
 
 def read_package(path: Path) -> Package:
     try:
-        return Package(path, Model_pb2.Model.FromString((path / package.MODEL_FILE).read_bytes()))
-    except (OSError, DecodeError) as error:
+        spec = Model_pb2.Model.FromString((path / package.MODEL_FILE).read_bytes())
+    except OSError as error:
         raise PackageError(f"Cannot read the package {path}: {error}") from error
+    except DecodeError as error:
+        raise _damaged(path, f"{package.MODEL_FILE.name} is not a Core ML model") from error
+    if not spec.HasField("mlProgram"):
+        raise _damaged(path, f"{package.MODEL_FILE.name} holds no ML Program")
+    return Package(path, spec)
+
+
+def _damaged(path: Path, cause: str) -> PackageError:
+    return PackageError(f"{path} is damaged: {cause}. Export or compile the model again.")
 
 
 def _features(messages: Iterable[Any], sources: dict[str, str]) -> tuple[Feature, ...]:
-    dtypes = {code: np.dtype(ELEMENT_TYPES[dtype].numpy) for dtype, code in FEATURE_CODES.items()}
+    dtypes = {code: np.dtype(ELEMENT_TYPES[dtype].numpy).name for dtype, code in FEATURE_CODES.items()}
     features = []
     for message in messages:
         name, array = message.name, message.type.multiArrayType
@@ -172,8 +185,10 @@ def _literal(message: Any) -> Tensor:
 
 def _read_operation(function: Function, message: Any) -> None:
     kind = message.type
+    if not message.outputs or not all(argument.arguments for argument in message.inputs.values()):
+        raise _damaged(function.path, f"a {kind} op has no output, or an input without a value")
     if kind == "const":
-        (named,) = message.outputs
+        named = message.outputs[0]
         function.define(Tensor(named.name, *_type(named.type), "const", message.attributes["val"]))
         return
     inputs = {

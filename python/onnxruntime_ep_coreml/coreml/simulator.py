@@ -3,18 +3,20 @@
 It says nothing about the speed or the faults of Apple's own library.
 """
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnxruntime_ep_coreml._core import Program, Value
 
 from onnxruntime_ep_coreml import _core
+from onnxruntime_ep_coreml._core import Program, Value
 from onnxruntime_ep_coreml.coreml.building import ProgramBuilder
+from onnxruntime_ep_coreml.coreml.conventions import NOISE
 from onnxruntime_ep_coreml.coreml.forms import add_op
 from onnxruntime_ep_coreml.coreml.package import Feature, PackageError
-from onnxruntime_ep_coreml.coreml.reader import Function, Operation, Tensor, read_package
+from onnxruntime_ep_coreml.coreml.reader import Function, Operation, Tensor, VerificationError, read_package
 from onnxruntime_ep_coreml.coreml.tensors import Array
 
 _ACCEPTED = (np.float16, np.float32, np.float64, np.int32)  # rules L6 and L7
@@ -29,6 +31,9 @@ class Simulator:
         program = _Rebuilder(package.function(function), self.interface.nodes).program()
         self._inputs = [(port.name, port.value.shape, port.noise) for port in program.inputs]
         self._outputs = [port.name for port in program.outputs]
+        fed = [(port.name, port.value.shape) for port in program.inputs if not port.noise]
+        if fed != [(feature.name, feature.shape) for feature in self.interface.inputs]:
+            raise VerificationError("M2", f"the description of {path} does not list its program's inputs")
         self._plan = _core.Plan(program, round_fp16=True)
 
     def predict(self, data: Mapping[str, Any]) -> dict[str, Array]:
@@ -43,6 +48,16 @@ class Simulator:
         ]
         results = (y.astype(np.float32) if y.dtype == np.float16 else y for y in self._plan.run(arrays))
         return dict(zip(self._outputs, results, strict=True))
+
+
+@functools.cache
+def simulated_ops() -> dict[str, tuple[list[str], bool]]:
+    """Every MIL op that a package of ours can hold, with its tensor operands and whether they are a list."""
+    definitions = _core.op_definitions().items()
+    ops = {
+        name: (operands, variadic) for name, (operands, variadic, composite) in definitions if not composite
+    }
+    return ops | {f"random_{distribution}": ([], False) for distribution in NOISE}
 
 
 def draw_noise(generator: np.random.Generator, distribution: str, shape: tuple[int, ...]) -> Array:
@@ -68,7 +83,6 @@ class _Rebuilder:
         self._nodes = nodes
         self._builder = ProgramBuilder()
         self._values: dict[Tensor, Value] = {}
-        self._definitions = _core.op_definitions()
 
     def program(self) -> Program:
         for tensor in self._function.inputs:
@@ -78,16 +92,16 @@ class _Rebuilder:
             self._builder.set_node(self._nodes.get(name, name))
             try:
                 self._add(operation)
-            except (RuntimeError, TypeError) as error:
+            except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
                 raise PackageError(f"Cannot simulate {operation.kind} {name}: {error}") from error
         for tensor in self._function.outputs:
             self._builder.output(tensor.name, self._value(tensor))
         return self._builder.finish()
 
     def _add(self, operation: Operation) -> None:
-        operands, variadic, composite = self._definitions.get(operation.kind, ([], False, True))
-        if composite:
+        if operation.kind not in simulated_ops():
             raise PackageError("the op is not one that this library writes")
+        operands, variadic = simulated_ops()[operation.kind]
         arguments: dict[str, Any] = {}
         for key, tensors in operation.inputs.items():
             if key in operands:

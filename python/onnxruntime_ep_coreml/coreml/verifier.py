@@ -107,7 +107,7 @@ def _check_tensors(function: Function, opset: int) -> None:
     for tensor in constants:
         _check_constant(tensor, opset)
     if blobs := [tensor for tensor in constants if tensor.value.HasField("blobFileValue")]:
-        _check_weight_file(function.weight_file, blobs)
+        _check_weight_file(function.path / package.WEIGHT_FILE, blobs)
 
 
 def _check_constant(tensor: Tensor, opset: int) -> None:

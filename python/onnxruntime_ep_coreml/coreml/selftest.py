@@ -1,0 +1,146 @@
+"""Runs small programs with every MIL op that we write on each compute unit, against the CPU back end.
+
+Where there is no Core ML, the Simulator takes its place.
+"""
+
+import json
+import os
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxruntime_ep_coreml import _core
+from onnxruntime_ep_coreml._options import parse_options
+from onnxruntime_ep_coreml._results import Result
+from onnxruntime_ep_coreml.coreml import settings
+from onnxruntime_ep_coreml.coreml.selftest_device import Job, Outcome, predict_in_child
+from onnxruntime_ep_coreml.coreml.selftest_programs import Sample, samples
+from onnxruntime_ep_coreml.coreml.simulator import Simulator
+from onnxruntime_ep_coreml.coreml.tensors import Array
+from onnxruntime_ep_coreml.coreml.writer import write_package
+
+# Relative to an output's largest element, as for VerifyFirstRun. Integers must be equal.
+TOLERANCES = {"Float32": 1e-3, "Float16": 5e-2}
+_SIMULATOR = "Simulator"
+
+
+@dataclass(frozen=True)
+class OpResult:
+    """One op, at one precision, on one compute unit."""
+
+    program: str
+    op: str
+    precision: str
+    unit: str
+    error: float | None
+    """None if there is no finite one."""
+    failure: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class SelfTest(Result):
+    backend: str
+    target: str
+    system: dict[str, str]
+    """Versions and the kind of machine. It holds no user name, host name or path."""
+    results: tuple[OpResult, ...]
+
+    @property
+    def failures(self) -> list[OpResult]:
+        return [result for result in self.results if result.failure]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"passed": self.passed}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).expanduser().write_text(json.dumps(self.to_dict(), indent=1) + "\n")
+
+    def lines(self) -> list[str]:
+        lines = [f"Self-test on {self.backend}, for {self.target} ({self.system['platform']})"]
+        for unit, precision in dict.fromkeys((each.unit, each.precision) for each in self.results):
+            group = [each for each in self.results if (each.unit, each.precision) == (unit, precision)]
+            good = [each.error or 0.0 for each in group if not each.failure]
+            summary = f"{len(good)} of {len(group)} passed, with errors up to {max(good, default=0):.1e}"
+            lines.append(f"  {unit:<18} {precision}  {summary}")
+        failed: dict[tuple[str, str, str | None], list[str]] = {}
+        for each in self.failures:
+            failed.setdefault((each.unit, each.precision, each.failure), []).append(each.op)
+        lines += [f"FAILED {', '.join(ops)} on {u} in {p}: {cause}" for (u, p, cause), ops in failed.items()]
+        if self.backend == _SIMULATOR:
+            lines.append("This machine has no Core ML, so the result says nothing about Apple's devices.")
+        return lines
+
+
+def selftest(
+    *, target: str | None = None, progress: Callable[[int, int, str], None] | None = None
+) -> SelfTest:
+    """`progress` receives the number of programs done, their total, and the name of the next."""
+    simulated = not settings.has_core_ml()
+    target = parse_options({"Target": target}).get("Target") or settings.default_target()
+    programs = list(samples())
+    results: list[OpResult] = []
+    for done, sample in enumerate(programs):
+        if progress:
+            progress(done, len(programs), sample.name)
+        with tempfile.TemporaryDirectory(prefix="ort-coreml-selftest-") as folder:
+            results += _run(sample, settings.OPSETS[target], Path(folder), simulated)
+    return SelfTest(_SIMULATOR if simulated else "CoreML", target, _system(), tuple(results))
+
+
+def _run(sample: Sample, opset: int, folder: Path, simulated: bool) -> Iterator[OpResult]:
+    ports = sample.program.inputs
+    feeds = {port.name: array for port, array in zip(ports, sample.inputs, strict=True) if not port.noise}
+    packages = {precision: folder / f"{sample.name}_{precision}.mlpackage" for precision in TOLERANCES}
+    for precision, path in packages.items():
+        legal = _core.legalise(sample.program, opset, precision == "Float16", for_export=True)
+        write_package(path, legal, opset=opset, draw_noise=True)
+
+    cases = [(p, unit) for unit in ([_SIMULATOR] if simulated else settings.COMPUTE_UNITS) for p in packages]
+    if simulated:
+        outcomes: list[Outcome] = [Simulator(packages[precision]).predict(feeds) for precision, _ in cases]
+    else:
+        jobs = [Job(packages[precision], settings.COMPUTE_UNITS[unit], feeds) for precision, unit in cases]
+        outcomes = predict_in_child(jobs, folder)
+
+    expected = _core.Plan(sample.program).run(sample.inputs)
+    for (precision, unit), outcome in zip(cases, outcomes, strict=True):
+        for port, wanted in zip(sample.program.outputs, expected, strict=True):
+            judged = _judge(outcome, port.name, wanted, TOLERANCES[precision])
+            yield OpResult(sample.name, port.name, precision, unit, *judged)
+
+
+def _judge(outcome: Outcome, name: str, expected: Array, tolerance: float) -> tuple[float | None, str | None]:
+    if isinstance(outcome, str):
+        return None, outcome
+    if name not in outcome:
+        return None, "the output is missing"
+    actual = outcome[name]
+    if actual.shape != expected.shape:
+        return None, f"the shape is {actual.shape}, not {expected.shape}"
+    if not np.isfinite(actual).all():
+        return None, "the result holds NaN or infinity"
+    wanted = expected.astype(np.float64)
+    error = float(np.abs(actual - wanted).max() / (np.abs(wanted).max() or 1))
+    allowed = tolerance if expected.dtype.kind == "f" else 0
+    return error, f"the error is {error:.1e}, above {allowed:g}" if error > allowed else None
+
+
+def _system() -> dict[str, str]:
+    libraries = ("onnxruntime-ep-coreml", "onnxruntime", "coremltools", "numpy")
+    return {
+        "platform": platform.platform(),
+        "build": platform.version(),  # on a Mac it ends with the chip's code
+        "python": platform.python_version(),
+        "instruction_set": _core.instruction_set(),
+        **{name: each.version for name in libraries for each in metadata.distributions(name=name)},
+    }
