@@ -7,6 +7,7 @@
 #include "mil/ops/elementwise.h"
 #include "mil/rules.h"
 #include "mil/storage.h"
+#include "mil/weights.h"
 
 namespace coreml_ep::mil {
 namespace {
@@ -147,8 +148,13 @@ void Builder::output(std::string name, Value value) {
 }
 
 Program Builder::finish() {
-  for (Var* var : state_->storage().vars) var->builder = nullptr;
   state_->program.prune();
+  if (state_->options.simplify) {
+    state_->ops.clear();  // some are gone, so they can no longer be shared
+    if (!is_disabled("channel_scales")) fold_channel_scales(state_->program);
+    if (!is_disabled("merged_projections")) merge_projections(*this, state_->program);
+  }
+  for (Var* var : state_->storage().vars) var->builder = nullptr;
   return std::move(state_->program);
 }
 

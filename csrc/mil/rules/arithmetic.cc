@@ -1,4 +1,5 @@
 // Rules that drop or cheapen elementwise work.
+#include "mil/ops/linear.h"
 #include "mil/ops/tensor.h"
 #include "mil/rules/match.h"
 
@@ -39,15 +40,35 @@ Value broadcast_last(const Op& op) {
   return broadcast_to(emit_like(op, small)[0], op.output().shape());
 }
 
+// (product + b) * s as product * s + b * s, which is the order in which a kernel can apply both.
+Value scale_before_bias(const Op& op) {
+  return either_order(op, [](Value biased, Value scale) {
+    const Op* sum = scale.constant() && biased.dtype() == DType::fp32 ? biased.from(add) : nullptr;
+    if (!sum || scale.count() == 1 || scale.count() != scale.dim(-1)) return Value();
+    return either_order(*sum, [&](Value product, Value bias) {
+      const bool fits = product.from(matmul) && bias.constant() && bias.count() == scale.count();
+      return fits && bias.dim(-1) == scale.count() ? product * scale + bias * scale : Value();
+    });
+  });
+}
+
 constexpr std::string_view kLate = "late_broadcast";
 
-const Rules registered{{"powers", &pow, small_power},          {"unit_factors", &mul, times_one},
-                       {"unit_factors", &real_div, times_one}, {kLate, &add, broadcast_last},
-                       {kLate, &sub, broadcast_last},          {kLate, &mul, broadcast_last},
-                       {kLate, &real_div, broadcast_last},     {kLate, &cast, broadcast_last},
-                       {kLate, &select, broadcast_last},       {kLate, &equal, broadcast_last},
-                       {kLate, &not_equal, broadcast_last},    {kLate, &logical_not, broadcast_last},
-                       {kLate, &logical_and, broadcast_last},  {kLate, &logical_or, broadcast_last}};
+const Rules registered{{"channel_scales", &mul, scale_before_bias},
+                       {"powers", &pow, small_power},
+                       {"unit_factors", &mul, times_one},
+                       {"unit_factors", &real_div, times_one},
+                       {kLate, &add, broadcast_last},
+                       {kLate, &sub, broadcast_last},
+                       {kLate, &mul, broadcast_last},
+                       {kLate, &real_div, broadcast_last},
+                       {kLate, &cast, broadcast_last},
+                       {kLate, &select, broadcast_last},
+                       {kLate, &equal, broadcast_last},
+                       {kLate, &not_equal, broadcast_last},
+                       {kLate, &logical_not, broadcast_last},
+                       {kLate, &logical_and, broadcast_last},
+                       {kLate, &logical_or, broadcast_last}};
 
 }  // namespace
 }  // namespace coreml_ep::mil

@@ -29,9 +29,15 @@ Value same_matrices(Value v) {
 
 Value swap_last(Value v) { return move_axis(same_matrices(v), -1, -2); }
 
-Value unscaled(Value v, double& scale) {
-  const Peeled peeled = peel_factor(same_matrices(v));
-  if (peeled.rest == same_matrices(v) || peeled.number == 0 || !std::isfinite(peeled.number)) return v;
+// `v` without a factor that was applied to it, perhaps before it was split into heads.
+Value unscaled(Value v, double& scale, int depth = 3) {
+  const Op* op = v.producer();
+  if (op && depth > 0 && (op->is(reshape) || op->is(transpose))) {
+    const Value source = unscaled((*op)[0], scale, depth - 1);
+    return source == (*op)[0] ? v : emit_like(*op, Values{source})[0];
+  }
+  const Peeled peeled = peel_factor(v);
+  if (peeled.number == 0 || !std::isfinite(peeled.number)) return v;
   scale *= peeled.number;
   return peeled.rest;
 }
@@ -128,7 +134,7 @@ Value recognise(const Op& op) {
   const auto by_head = [&](Value v) { return reshape(v, with_matrix(scores->heads, v)); };
 
   const Value query = unscaled(product[0], scores->scale), right = unscaled(product[1], scores->scale);
-  Value key = by_head(product.flag("transpose_y") ? right : unscaled(swap_last(right), scores->scale));
+  Value key = by_head(product.flag("transpose_y") ? right : swap_last(right));
   Value value = by_head(op[1]);
   if (distinct_heads(key).dim(1) == distinct_heads(value).dim(1)) {
     key = distinct_heads(key);

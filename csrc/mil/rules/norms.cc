@@ -72,7 +72,9 @@ Value joined(const Op& op) {
     if (!norm || norm->inputs.size() <= kIndex || (*norm)[kIndex] || norm->inputs.back()) return Value();
     Values inputs = std::span<const Value>(norm->inputs);
     inputs[kIndex] = as_parameter(parameter, *norm);
-    return inputs[kIndex] ? emit_like(*norm, inputs)[0] : Value();
+    if (!inputs[kIndex]) return Value();
+    if (!inputs[1]) inputs[1] = full(like(y, 1), inputs[kIndex].shape());  // coremltools needs it with a bias
+    return emit_like(*norm, inputs)[0];
   });
 }
 
