@@ -49,7 +49,8 @@ FEATURE_CODES = {
 
 
 def dtype_of(array: Array) -> str:
-    return next(dtype for dtype, element in ELEMENT_TYPES.items() if array.dtype.type is element.numpy)
+    fits = [dtype for dtype, element in ELEMENT_TYPES.items() if array.dtype == element.numpy]
+    return "string" if array.dtype.kind == "U" else fits[0]
 
 
 def byte_size(dtype: str, shape: Shape) -> int:

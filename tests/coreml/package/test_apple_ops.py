@@ -31,13 +31,14 @@ def capture(python, folder, *options):
     command = [python, "-m", "pytest", "-q", "--assert=plain", "--tb=line", "-W", "ignore"]
     command += ["-p", "apple_capture", "-p", "no:cacheprovider", f"--into={folder}"]
     command += [f"--ops={' '.join(simulated_ops())}", *options]
-    command += ["--pyargs", "coremltools.converters.mil.mil.ops.tests"]
+    command += ["--continue-on-collection-errors", "--pyargs", "coremltools.converters.mil.mil.ops.tests"]
     environment = os.environ | {
         "PYTHONPATH": str(Path(__file__).parent),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     # Some of Apple's tests go on to inspect a converted model, and so fail after their case is recorded.
+    # Some files need PyTorch to be collected. The callers assert what was captured.
     assert result.returncode in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), result.stdout[-4000:]
     return json.loads((folder / "cases.json").read_text())
 

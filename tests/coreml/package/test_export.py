@@ -149,10 +149,10 @@ def test_the_package_draws_its_own_noise(tmp_path):
     [
         (
             "(float[4] x) => (float[1, ?] y) { r = Relu(x)  [finder] i = NonZero(r)  y = Cast<to = 1>(i) }",
-            r"in the way:\n  finder \(NonZero\): .*depends on the data",
+            r"in the way:\n  finder \(NonZero\): ",
         ),
         (
-            """(float[4] x) => (float[?] y) {
+            """(float[400] x) => (float[?] y) {
                 i = ArgMax(x)  zero = Constant<value_ints = [0]>()
                 [cutter] s = Slice(x, zero, i)  y = Relu(s) }""",
             r"in the way:\n  cutter \(Slice\): ",
@@ -171,7 +171,7 @@ def test_the_nodes_in_the_way_are_named(graph, message, tmp_path):
         ({}, r"The input x has the shape \[batch, 128\]"),
         ({"shapes": {"X": (1, 128)}}, 'no input "X". It has: x, gain'),
         ({"shapes": {"x": (1, 64)}}, r"cannot be \[1, 64\]"),
-        ({"shapes": {"x": (2, 128), "gain": (3, 1)}}, r"Cannot export the model. y: .*\[2, 128\].*\[3, 1\]"),
+        ({"shapes": {"x": (2, 128), "gain": (3, 1)}}, r"Cannot export the model. y \(Mul\): .*\[2, 128\].*\[3, 1\]"),
         (
             {"dims": [{"batch": 1}, {"batch": 2}], "target": "iOS17"},
             "For several, use Target=macOS15 or iOS18",

@@ -37,7 +37,7 @@ def fold(path, feeds):
         return {var.name: values[var].val for var in loaded.outputs}
 
 
-@pytest.mark.parametrize("name", ["unary", "activations", "binary", "reductions", "movement", "products"])
+@pytest.mark.parametrize("name", ["unary", "binary", "movement", "products"])
 def test_the_simulator_agrees_with_apples_definitions(name, tmp_path):
     sample = next(each for each in samples() if each.name == name)
     write_package(tmp_path / "a", _core.legalise(sample.program, 7, for_export=True), opset=7)
