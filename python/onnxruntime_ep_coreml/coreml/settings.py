@@ -66,7 +66,7 @@ def macos_version() -> tuple[int, ...]:
     return (*version, 0) if len(version) == 1 else version
 
 
-def _why_no_core_ml() -> str | None:
+def why_no_core_ml() -> str | None:
     version = macos_version()
     if not version:
         return "Core ML exists only on macOS"
@@ -80,7 +80,7 @@ def _why_no_core_ml() -> str | None:
 
 
 def has_core_ml() -> bool:
-    return _why_no_core_ml() is None
+    return why_no_core_ml() is None
 
 
 def _needs(wanted: tuple[int, ...], running: tuple[int, ...]) -> str:
@@ -102,7 +102,7 @@ def wants_fp16(options: Mapping[str, str]) -> bool:
 def resolve(options: Mapping[str, str]) -> Settings:
     """Takes every option in its canonical spelling. Raises RuntimeError if the back end is absent."""
     simulated = options["Backend"] == "Simulator"
-    if not simulated and (reason := _why_no_core_ml()):
+    if not simulated and (reason := why_no_core_ml()):
         raise RuntimeError(f"Backend=CoreML is not available: {reason}. Use Backend=Auto, CPU or Simulator.")
     version = macos_version()
     older = bool(version) and version < _COREML8_MACOS

@@ -1,0 +1,61 @@
+"""The list of commands, and the one place where an error becomes a line and an exit code."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from ..coreml.status import CoreMLWarning
+from . import bench, cache, compile, doctor, explain, export, profile, selftest, verify
+from .flags import rejoin_sizes
+from .terminal import BadInputError, Status, one_line, say
+
+app = typer.Typer(
+    help="See, check and ship what the Core ML provider does with an ONNX model.",
+    epilog="Example: ort-coreml explain model.onnx",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(explain.explain)
+app.command()(verify.verify)
+app.command()(bench.bench)
+app.command()(profile.profile)
+app.command()(export.export)
+app.command("compile")(compile.compile_ahead)
+app.command()(cache.cache)
+app.command()(doctor.doctor)
+app.command()(selftest.selftest)
+
+# ONNX Runtime's codes for a model or an input that it refuses.
+_REFUSED = re.compile(r"\[ONNXRuntimeError\] : \d+ : (INVALID_|NO_SUCHFILE|NOT_IMPLEMENTED|FAIL : Load model)")
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    say(f"Warning: {one_line(str(message))}", "yellow", stderr=True)
+
+
+def dispatch(arguments: Sequence[str] | None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        with warnings.catch_warnings():
+            if words[0] != "run":  # the rest of that belongs to a script
+                words = rejoin_sizes(words)
+                warnings.simplefilter("default", CoreMLWarning)
+                warnings.showwarning = _show_warning
+            return int(app(words, prog_name="ort-coreml", standalone_mode=False) or Status.OK)
+    except typer.TyperException as error:
+        message, status = f"{error.format_message().rstrip('.')}. See --help.", Status.BAD_INPUT
+    except Exception as error:
+        if os.environ.get("ORT_COREML_TRACEBACK"):
+            raise
+        is_bad_input = isinstance(error, BadInputError) or _REFUSED.match(str(error))
+        message = str(error) or type(error).__name__
+        status = Status.BAD_INPUT if is_bad_input else Status.FAILED
+    say(f"Error: {one_line(message)}", "red", stderr=True)
+    return status

@@ -1,0 +1,67 @@
+"""`ort-coreml compile`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .._precompile import CompiledProgram, precompile
+from .._results import counted
+from ..coreml.cache import Cache
+from . import flags
+from .input_files import Array
+from .terminal import BadInputError, Status, duration, progress, say, show_json, show_table
+from .workload import Request, Workload, backend_of
+
+
+def _feeds(workloads: list[Workload], show: Callable[[str], None]) -> Iterator[dict[str, Array]]:
+    for number, workload in enumerate(workloads, 1):
+        show(f"Compiling {number} of {len(workloads)}: {workload}")
+        yield workload.feeds
+
+
+def _row(program: CompiledProgram) -> list[str]:
+    status = program.status
+    shapes = flags.listed([f"{name} {flags.shape_text(shape)}" for name, shape in program.shapes.items()], 3)
+    outcome = status.cause or ("already cached" if status.cached else "compiled")
+    return [str(program.partition), shapes, duration(status.compile_seconds), outcome]
+
+
+def compile_ahead(
+    model: flags.ModelArgument,
+    shape: flags.ShapeFlag = None,
+    dim: flags.DimFlag = None,
+    value: flags.ValueFlag = None,
+    inputs: flags.InputsFlag = None,
+    seed: flags.SeedFlag = 0,
+    option: flags.OptionFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> Status:
+    """Fill the cache, so that Core ML serves an application's first run.
+
+    Give the application's options, and repeat a flag for each shape that it uses.
+
+    Example: ort-coreml compile model.onnx --shape input_ids=1x32 --shape input_ids=1x128
+    """
+    options: dict[str, Any] = flags.read_options(option)
+    if backend_of(options) not in ("CoreML", "Simulator"):
+        raise BadInputError(
+            f"The back end {backend_of(options)} has nothing to compile. Compile on the Mac that will run the "
+            "model, or try it here with --option Backend=Simulator."
+        )
+    request = Request.read(model, shape, dim, value, inputs, seed)
+    workloads = [request.workload(choice) for choice in request.choices]
+    with progress(f"Loading {request.model.path.name}") as show:
+        programs = precompile(request.model.path, _feeds(workloads, show), **options)
+    ready = sum(not program.status.cause for program in programs)
+    directory = Cache(options.get("ModelCacheDirectory")).directory
+    kept = Cache(directory).entries()
+    is_kept = not ready or bool(kept)
+    if as_json:
+        show_json({"cache_directory": directory, "programs": programs})
+    else:
+        if programs:
+            show_table(["Partition", "Inputs", ">Time", "Result"], map(_row, programs))
+            say()
+        say(f"{ready if is_kept else 0} of {counted(len(programs), 'program')} ready in {directory}")
+    return Status.OK if ready == len(programs) and is_kept else Status.FAILED

@@ -1,0 +1,109 @@
+"""Works out every input's shape from --shape, --dim and the shapes of real inputs."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from .flags import Shape, match_name, read_sizes, shape_text, split_named
+from .model_file import Input, ModelFile
+from .terminal import BadInputError
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """One choice of sizes: shapes by input, and sizes by their name in the model."""
+
+    shapes: dict[str, Shape]
+    dims: dict[str, int]
+
+
+def _inputs_meant(model: ModelFile, name: str, shape: Shape) -> list[str]:
+    """A shape without a name is for every input whose own is open."""
+    if name:
+        return [match_name(name, model.inputs, "input", "--shape")]
+    meant = [each for each in model.required if not each.is_fixed] or model.required
+    if len({each.sizes for each in meant}) != 1:
+        example = f"{meant[0].name if meant else 'NAME'}={shape_text(shape)}"
+        raise BadInputError(f"--shape needs an input's name for this model, as in {shlex.quote(example)}.")
+    return [each.name for each in meant]
+
+
+def read_choices(model: ModelFile, shapes: Iterable[str] | None, dims: Iterable[str] | None) -> list[Sizes]:
+    """A name that is given several times makes several choices: its nth value belongs to the nth."""
+    named = {size: None for each in model.inputs.values() for size in each.sizes or () if isinstance(size, str)}
+    shapes_of: dict[str, list[Shape]] = {}
+    dims_of: dict[str, list[int]] = {}
+    for name, value in map(split_named, shapes or ()):
+        shape = read_sizes(value, "--shape", "NAME=1x128")
+        for each in _inputs_meant(model, name, shape):
+            shapes_of.setdefault(each, []).append(shape)
+    for name, value in map(split_named, dims or ()):
+        sizes = read_sizes(value, "--dim", "NAME=128")
+        if not name or len(sizes) != 1:
+            raise BadInputError("--dim takes one name and one number, as in --dim batch=1.")
+        dims_of.setdefault(match_name(name, named, "named size", "--dim"), []).append(sizes[0])
+
+    counts = {len(values): name for name, values in (*shapes_of.items(), *dims_of.items()) if len(values) > 1}
+    if len(counts) > 1:
+        found = " and ".join(f"{name} has {count}" for count, name in counts.items())
+        raise BadInputError(f"Give each name one size, or equally many: {found}.")
+    choices = [
+        Sizes(
+            {name: values[i % len(values)] for name, values in shapes_of.items()},
+            {name: values[i % len(values)] for name, values in dims_of.items()},
+        )
+        for i in range(max(counts, default=1))
+    ]
+    return [choice for i, choice in enumerate(choices) if choice not in choices[:i]]
+
+
+def _check_fits(each: Input, shape: Shape, dims: Mapping[str, int]) -> None:
+    if each.sizes is None:
+        return
+    pairs = list(zip(each.sizes, shape, strict=False))
+    if len(shape) != len(each.sizes) or any(isinstance(own, int) and own != size for own, size in pairs):
+        raise BadInputError(f"The input {each.name} is {each.declared}, so it cannot be {shape_text(shape)}.")
+    for own, size in pairs:
+        if isinstance(own, str) and dims.get(own, size) != size:
+            raise BadInputError(
+                f"--dim makes {own} {dims[own]}, but the input {each.name} is {shape_text(shape)}, "
+                f"which makes it {size}."
+            )
+
+
+def _missing(each: Input, known: Mapping[str, int]) -> BadInputError:
+    if each.sizes is None:
+        flag = shlex.quote(f"{each.name}=SIZExSIZE")
+        return BadInputError(f"The model gives no shape for the input {each.name}. Add --shape {flag}.")
+    sizes = [known.get(size, size) if isinstance(size, str) else size for size in each.sizes]
+    template = shape_text([size if isinstance(size, int) else "N" for size in sizes])
+    advice = f"--shape {shlex.quote(f'{each.name}={template}')}"
+    if None not in sizes:
+        names = dict.fromkeys(size for size in sizes if isinstance(size, str))
+        advice += ", or " + " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in names)
+    return BadInputError(
+        f"The input {each.name} is {each.declared} and needs sizes. Add {advice}, with a number for each N."
+    )
+
+
+def resolve(model: ModelFile, sizes: Sizes, *, partial: bool = False) -> dict[str, Shape]:
+    """The shape of every tensor that must be fed. With `partial`, those that are still open are left out."""
+    known = dict(sizes.dims)
+    for name, shape in sizes.shapes.items():
+        _check_fits(model.inputs[name], shape, sizes.dims)
+        for own, size in zip(model.inputs[name].sizes or (), shape, strict=False):
+            if isinstance(own, str):
+                known.setdefault(own, size)
+    shapes = {}
+    for each in model.inputs.values():
+        if each.name in sizes.shapes:
+            shapes[each.name] = sizes.shapes[each.name]
+        elif not each.has_default and each.dtype is not None:
+            filled = [known.get(size) if isinstance(size, str) else size for size in each.sizes or ()]
+            if each.sizes is not None and None not in filled:
+                shapes[each.name] = tuple(size or 0 for size in filled)
+            elif not partial:
+                raise _missing(each, known)
+    return shapes

@@ -1,0 +1,142 @@
+"""`ort-coreml verify`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+
+from .._report import report
+from ..coreml.settings import wants_fp16
+from . import flags
+from .agreement import Agreement, OutputError, Reference, Verdict, default_tolerance
+from .divergence import Divergence, find_divergence
+from .terminal import Status, one_line, progress, say, show_json, show_table
+from .workload import UNAIDED, Request, Workload, backend_of, open_session, session_settings
+
+_STATUS = {"passed": Status.OK, "failed": Status.CHECK_FAILED, "inconclusive": Status.INCONCLUSIVE}
+
+
+@dataclass(frozen=True)
+class Verification:
+    shapes: dict[str, tuple[int, ...]]
+    backend: str
+    options: dict[str, str]
+    ignored_options: dict[str, str]
+    partitions: int
+    verdict: Verdict
+    error: float
+    tolerance: float
+    outputs: list[OutputError]
+    reference_spread: float | None
+    failure: str | None  # why the provider gave no outputs
+    first_divergence: Divergence | None
+
+
+def _options_to_check(given: dict[str, str]) -> dict[str, str]:
+    """The CPU back end ignores fp16, so checking that would pass without having tried it."""
+    options = UNAIDED | given
+    if wants_fp16(given) and given.get("Backend", "Auto") == "Auto" and backend_of(given) == "CPU":
+        options["Backend"] = "Simulator"
+    return options
+
+
+def _check(
+    workload: Workload, given: dict[str, str], tolerance: float | None, search: bool, show: Callable[[str], None]
+) -> Verification:
+    options = _options_to_check(given)
+    limit = default_tolerance(workload.model, options) if tolerance is None else tolerance
+    reference = Reference(workload)
+    show(f"Running on the back end {backend_of(options)}")
+    session = open_session(workload.model.path, options, session_settings())
+    failure = None
+    try:
+        outputs = workload.run(session)
+    except Exception as error:  # ONNX Runtime could run it, so this is a finding
+        failure, agreement = one_line(str(error)), Agreement("failed", math.inf, limit, [])
+        wrong = [output.name for output in session.get_outputs()]
+    else:
+        agreement = reference.judge(outputs, limit)
+        wrong = [output.name for output in agreement.outputs if output.error > limit]
+    ran = report(session)
+    del session
+    return Verification(
+        shapes=workload.shapes,
+        backend=ran.backend,
+        options=options,
+        ignored_options={key: why for key, why in ran.ignored_options.items() if key in given},
+        partitions=len(ran.partitions),
+        failure=failure,
+        first_divergence=find_divergence(workload, options, wrong, limit, show) if search and wrong else None,
+        **vars(agreement),
+    )
+
+
+def _about(found: Divergence, fp16: bool) -> Iterator[str]:
+    yield f"First node that diverges: {found.node} ({found.op_type})"
+    if found.error is None:
+        yield f"  Its inputs agree, and then: {one_line(found.failure or '')}"
+    else:
+        yield f"  Its inputs differ by {found.input_error:.1e} at most, and its result by {found.error:.1e}."
+    if fp16 and found.overflows_fp16:
+        yield f"  Values there reach {found.largest_value:.3g}, and fp16 ends at 65504."
+    if found.op_type.startswith("Random") or found.op_type in ("Bernoulli", "Multinomial"):
+        yield "  It draws random numbers, so no two providers agree on it."
+
+
+def _show(workload: Workload, result: Verification) -> None:
+    fp16 = wants_fp16(result.options) and result.backend in ("CoreML", "Simulator")
+    precision = "Float16" if fp16 else "the model's precision"
+    if result.options.get("Precision") == "BFloat16":
+        precision = "BFloat16"
+    say(f"{workload}\nBack end {result.backend}, in {precision}\n")
+    if result.outputs:
+        rows = [
+            (each.name, f"{each.error:.1e}", "" if each.cosine is None else f"{each.cosine:.6f}")
+            for each in result.outputs
+        ]
+        show_table(["Output", ">Error", ">Cosine"], rows)
+        say()
+    summary = str(Agreement(result.verdict, result.error, result.tolerance, result.outputs))
+    say(result.failure or summary, {"passed": "green", "failed": "red"}.get(result.verdict, "yellow"))
+    if result.first_divergence:
+        say("\n".join(_about(result.first_divergence, fp16)))
+    if fp16 and result.verdict != "inconclusive":
+        survives = result.verdict == "passed"
+        say(f"On these inputs the model {'survives' if survives else 'does not survive'} fp16.")
+    for key, reason in result.ignored_options.items():
+        say(f"{key} was not checked: {reason}.", "yellow")
+    if not result.partitions:
+        say("The provider took no node, so ONNX Runtime was compared with itself. See `explain`.", "yellow")
+
+
+def verify(
+    model: flags.ModelArgument,
+    shape: flags.ShapeFlag = None,
+    dim: flags.DimFlag = None,
+    value: flags.ValueFlag = None,
+    inputs: flags.InputsFlag = None,
+    seed: flags.SeedFlag = 0,
+    option: flags.OptionFlag = None,
+    tolerance: flags.ToleranceFlag = None,
+    search: Annotated[bool, typer.Option(help="After a mismatch, find the first node that diverges.")] = True,
+    as_json: flags.JsonFlag = False,
+) -> Status:
+    """Compare a back end and precision with ONNX Runtime's CPU provider.
+
+    Off a Mac, Precision=Float16 runs on the Simulator, and tells whether the model survives fp16.
+
+    Example: ort-coreml verify model.onnx --shape input_ids=1x128 --option Precision=Float16
+    """
+    options = flags.read_options(option)
+    workload = Request.read(model, shape, dim, value, inputs, seed).workload()
+    with progress("Running ONNX Runtime's CPU provider") as show:
+        result = _check(workload, options, tolerance, search, show)
+    if as_json:
+        show_json(result)
+    else:
+        _show(workload, result)
+    return _STATUS[result.verdict]
