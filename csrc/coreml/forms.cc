@@ -64,6 +64,19 @@ Value round_to_even(Value x) {
                      nearest);
 }
 
+// O26: the result's shape is inferred without the condition, so the smaller value gains the axes that only
+// the condition has.
+Value legal_select(Shape shape, Value condition, Value a, Value b) {
+  const Shape values = mil::broadcast(a.shape(), b.shape());
+  if (values == shape) return {};
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (values[i] != 1) shape[shape.size() - values.size() + i] = 1;
+  }
+  Value& smaller = a.count() <= b.count() ? a : b;
+  smaller = mil::broadcast_to(smaller, mil::broadcast(smaller.shape(), shape));
+  return mil::select(condition, a, b);
+}
+
 bool is_all_twos(Value x) {
   return x.constant() && std::ranges::all_of(x.reals(), [](double element) { return element == 2; });
 }
@@ -140,10 +153,7 @@ class Forms {
     if (op.is(mil::layer_norm)) return legal_layer_norm(op, in[0], in[1], in[2]);
     if (op.is(mil::rms_norm)) return half ? stable_rms_norm(op, in[0], in[1]) : mil::expand_like(op, in)[0];
     if (op.is(mil::softplus) && half) return stable_softplus(in[0]);
-    if (op.is(mil::select) && mil::broadcast(in[1].shape(), in[2].shape()) != op.output().shape()) {
-      // coremltools infers the result's shape without the condition's.
-      return mil::select(in[0], mil::broadcast_to(in[1], op.output().shape()), in[2]);
-    }
+    if (op.is(mil::select)) return legal_select(op.output().shape(), in[0], in[1], in[2]);
     if (op.is(mil::round)) return round_to_even(in[0]);
     if (op.is(mil::pow) && is_all_twos(in[0])) return power_of_two(in[0], in[1]);
     if (op.is(mil::pad) && !is_legal_pad(op)) return pad_axis_by_axis(op, in[0]);

@@ -33,7 +33,9 @@ app.command()(doctor.doctor)
 app.command()(selftest.selftest)
 
 # ONNX Runtime's codes for a model or an input that it refuses.
-_REFUSED = re.compile(r"\[ONNXRuntimeError\] : \d+ : (INVALID_|NO_SUCHFILE|NOT_IMPLEMENTED|FAIL : Load model)")
+_REFUSED = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : (INVALID_|NO_SUCHFILE|NOT_IMPLEMENTED|FAIL : Load model)"
+)
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

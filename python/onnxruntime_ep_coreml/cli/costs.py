@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from .._session import native_session
 from .workload import Workload, open_session, session_settings
 
 _MICROSECOND = 1e-6
+_TICK = 1e-10  # below the resolution of the clock
 ONNX_RUNTIME = "ONNX Runtime"
 
 
@@ -59,7 +61,9 @@ def by_node(spans: list[Span]) -> list[NodeCost]:
         kernels = list(dict.fromkeys(span.kernel for span in own))
         devices = list(dict.fromkeys(span.device for span in own))
         costs.append(
-            NodeCost(node, own[0].op_type, kernels, devices, partition, len(own), seconds, seconds / total, flops)
+            NodeCost(
+                node, own[0].op_type, kernels, devices, partition, len(own), seconds, seconds / total, flops
+            )
         )
     return sorted(costs, key=lambda cost: -cost.seconds)
 
@@ -75,10 +79,19 @@ def _with_own_time(events: list[dict[str, Any]]) -> Iterator[tuple[dict[str, Any
         yield event, max(own, 0)
 
 
-def _spans_of(events: list[dict[str, Any]], began: int, steps: tuple[StepTime, ...]) -> Iterator[Span]:
-    steps_of: dict[int, list[StepTime]] = {}
+def _calls_by_partition(steps: tuple[StepTime, ...]) -> dict[int, deque[list[StepTime]]]:
+    """A partition in a loop runs many times, and its clock starts again each time."""
+    calls: defaultdict[int, deque[list[StepTime]]] = defaultdict(deque)
     for step in steps:
-        steps_of.setdefault(step.partition, []).append(step)
+        own = calls[step.partition]
+        if not own or step.start < own[-1][-1].start + own[-1][-1].seconds - _TICK:
+            own.append([])
+        own[-1].append(step)
+    return calls
+
+
+def _spans_of(events: list[dict[str, Any]], began: int, steps: tuple[StepTime, ...]) -> Iterator[Span]:
+    calls = _calls_by_partition(steps)
     for event, own in _with_own_time(events):
         start, op_type = (event["ts"] - began) * _MICROSECOND, event["args"]["op_name"]
         if event["args"]["provider"] != get_ep_name():
@@ -87,8 +100,10 @@ def _spans_of(events: list[dict[str, Any]], began: int, steps: tuple[StepTime, .
             continue
         # Fused nodes are numbered in the order in which they were compiled, as partitions are.
         partition = int(op_type.rpartition("_")[2])
-        for s in steps_of.get(partition, ()):
-            yield Span(s.node, s.op_type, s.kernel, "CPU", partition, start + s.start, s.seconds, s.seconds, s.flops)
+        for s in calls[partition].popleft() if calls[partition] else ():
+            yield Span(
+                s.node, s.op_type, s.kernel, "CPU", partition, start + s.start, s.seconds, s.seconds, s.flops
+            )
 
 
 def time_nodes(workload: Workload, options: Mapping[str, str], threads: int, runs: int) -> list[Span]:
@@ -122,6 +137,8 @@ def plan_nodes(workload: Workload, options: Mapping[str, str], threads: int, run
             for op in plan.ops if plan else ():
                 seconds = op.cost * shape.counts.fastest_seconds
                 op_type = op_types.get(op.node, "")
-                spans.append(Span(op.node, op_type, op.op, op.device, partition.index, start, seconds, seconds))
+                spans.append(
+                    Span(op.node, op_type, op.op, op.device, partition.index, start, seconds, seconds)
+                )
                 start += seconds
     return spans

@@ -53,7 +53,9 @@ def explain(
             from .page import render
 
             if workload:
-                timed = {key: text for key, text in options.items() if key != "Precision"} | {"Backend": "CPU"}
+                timed = {key: text for key, text in options.items() if key != "Precision"} | {
+                    "Backend": "CPU"
+                }
                 costs = by_node(time_nodes(workload, timed, threads=0, runs=3))
             html.write_text(render(path.name, result, costs, str(workload or "")), "utf-8")
     if as_json:

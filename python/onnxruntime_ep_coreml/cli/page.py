@@ -58,7 +58,9 @@ def _parts(explanation: Explanation, costs: list[NodeCost] | None) -> list[Part]
     for each in explanation.partitions:
         rows = [Row(node.name, node.op_type, weight(each.index, node.name)) for node in each.nodes]
         parts.append(Part(f"Partition {each.index}", _COLOURS[each.index % len(_COLOURS)], rows, each))
-    left = [Row(each.node, each.op_type, weight(None, each.node), each.reason) for each in explanation.refusals]
+    left = [
+        Row(each.node, each.op_type, weight(None, each.node), each.reason) for each in explanation.refusals
+    ]
     left += (
         Row(cost.node, cost.op_type, cost.seconds, "ONNX Runtime's own name for one or more of these nodes")
         for cost in costs or ()
@@ -101,7 +103,11 @@ def _treemap(parts: list[Part], timed: bool) -> str:
         hoverinfo="label+text+percent root",
         maxdepth=5,
     )
-    layout = {"margin": {"t": 24, "l": 0, "r": 0, "b": 0}, "paper_bgcolor": "rgba(0,0,0,0)", "template": "none"}
+    layout = {
+        "margin": {"t": 24, "l": 0, "r": 0, "b": 0},
+        "paper_bgcolor": "rgba(0,0,0,0)",
+        "template": "none",
+    }
     figure = go.Figure(treemap, layout)
     return str(figure.to_html({"displayModeBar": False}, full_html=False, default_height=480, div_id="map"))
 

@@ -29,7 +29,9 @@ def selftest(
     chosen = flags.read_options([f"Target={target}"] if target else []).get("Target")
     check_writable(output, "--output")
     with progress("Preparing") as show:
-        result = run_programs(target=chosen, progress=lambda done, total, name: show(f"{done}/{total} {name}"))
+        result = run_programs(
+            target=chosen, progress=lambda done, total, name: show(f"{done}/{total} {name}")
+        )
     result.save(output)
     if as_json:
         show_json(result.to_dict())

@@ -32,7 +32,9 @@ def _inputs_meant(model: ModelFile, name: str, shape: Shape) -> list[str]:
 
 def read_choices(model: ModelFile, shapes: Iterable[str] | None, dims: Iterable[str] | None) -> list[Sizes]:
     """A name that is given several times makes several choices: its nth value belongs to the nth."""
-    named = {size: None for each in model.inputs.values() for size in each.sizes or () if isinstance(size, str)}
+    named = {
+        size: None for each in model.inputs.values() for size in each.sizes or () if isinstance(size, str)
+    }
     shapes_of: dict[str, list[Shape]] = {}
     dims_of: dict[str, list[int]] = {}
     for name, value in map(split_named, shapes or ()):

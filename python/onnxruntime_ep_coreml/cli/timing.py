@@ -85,7 +85,9 @@ def _settings(threads: int) -> ort.SessionOptions:
     return settings
 
 
-def _start_up(path: Path, options: Mapping[str, str] | None, feeds: dict[str, Array], threads: int) -> Startup:
+def _start_up(
+    path: Path, options: Mapping[str, str] | None, feeds: dict[str, Array], threads: int
+) -> Startup:
     register()
     memory, start = psutil.Process().memory_info().rss, time.perf_counter()
     session = open_session(path, options, _settings(threads))

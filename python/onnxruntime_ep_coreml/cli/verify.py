@@ -45,7 +45,11 @@ def _options_to_check(given: dict[str, str]) -> dict[str, str]:
 
 
 def _check(
-    workload: Workload, given: dict[str, str], tolerance: float | None, search: bool, show: Callable[[str], None]
+    workload: Workload,
+    given: dict[str, str],
+    tolerance: float | None,
+    search: bool,
+    show: Callable[[str], None],
 ) -> Verification:
     options = _options_to_check(given)
     limit = default_tolerance(workload.model, options) if tolerance is None else tolerance

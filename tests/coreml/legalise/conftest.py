@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
 from onnxruntime_ep_coreml.coreml.reader import Function, read_package
 
 

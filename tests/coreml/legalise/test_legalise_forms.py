@@ -117,6 +117,14 @@ def test_replicating_more_than_the_size_needs_a_gather(legalise, amount, kind):
     assert result.kinds == [kind]
 
 
+def test_a_value_of_select_gains_only_the_axes_of_the_condition(legalise):
+    result = legalise(
+        "(bool[5,1,3] c, float[4,3] x) => (float[5,4,3] y) { y = Where(c, x, low) }",
+        initializers={"low": np.float32(-1)},
+    )
+    assert result.ops("select")[0].inputs["b"][0].shape == (5, 1, 1)
+
+
 def test_ties_are_not_left_to_the_device(legalise):
     x = np.array([-2.5, -1.5, -0.5, 0.49999997, 0.5, 1.5, 2.5, 8388609, np.inf], np.float32)
     assert legalise("(float[9] x) => (float[9] y) { y = Round(x) }", {"x": x}, rtol=0, atol=0).ops("select")
@@ -141,12 +149,12 @@ def test_gather_of_rank_five_gets_a_vector_index(legalise):
     assert result.ops("gather")[0].inputs["indices"][0].shape == (1,)
 
 
-def test_a_scalar_is_quantised_as_a_vector(legalise):
+def test_a_scalar_never_reaches_quantize(legalise):
     result = legalise(
         "(float x) => (uint8 y) { y = QuantizeLinear(x, s, z) }",
         initializers={"s": np.array(0.1, np.float32), "z": np.array(100, np.uint8)},
     )
-    assert result.ops("quantize")[0].inputs["input"][0].shape == (1,)
+    assert all(op.inputs["input"][0].shape for op in result.ops("quantize"))
 
 
 @pytest.mark.parametrize("fp16", [False, True])

@@ -1,11 +1,11 @@
 """int64, bools and small integers, the edges of a program, and the guard."""
 
 import numpy as np
-import onnx
-import onnxruntime as ort
 import pytest
 
-import onnxruntime_ep_coreml as coreml
+from harness import assert_placed, open_session
+
+pytestmark = pytest.mark.filterwarnings("ignore::onnxruntime_ep_coreml.CoreMLWarning")
 
 INT64 = np.iinfo(np.int64)
 TABLE = "(float[4,2] x, int64[2] i) => (float[2,2] y) { y = Gather(x, i) }"
@@ -17,10 +17,9 @@ def ints(*values):
 
 
 def simulated(graph, **options):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> g {graph}')
-    options = {"Backend": "Simulator", "VerifyFirstRun": "0", "CompileMode": "Blocking"} | options
-    coreml.register()
-    return ort.InferenceSession(model.SerializeToString(), providers=[(coreml.get_ep_name(), options)])
+    session = open_session(graph, Backend="Simulator", VerifyFirstRun="0", CompileMode="Blocking", **options)
+    assert_placed(session)
+    return session
 
 
 def test_edges_are_fp32_or_int32_of_rank_one_to_five(legalise):
@@ -33,12 +32,13 @@ def test_edges_are_fp32_or_int32_of_rank_one_to_five(legalise):
         assert sorted((edge.dtype, edge.shape) for edge in edges) == expected
 
 
-def test_only_computed_outputs_and_read_inputs_reach_the_package(check, tmp_path):
-    check(
+def test_only_computed_outputs_and_read_inputs_reach_the_package(legalise):
+    result = legalise(
         """(float[N] x, int64[M] n, float[K] z) => (float[N] a, float[N] b, int64[M] same, int64[1] size) {
             a = Relu(x) b = Relu(x) same = Identity(n) size = Shape(z) }""",
         {"x": ROWS[1], "n": ints(2**40), "z": ROWS[0]},
     )
+    assert len(result.function.inputs) == len(result.function.outputs) == 1
 
 
 def test_bounds_that_never_bind_are_clamped(legalise):

@@ -1,12 +1,11 @@
 """Precision=Float16: what moves to fp16, what must not, and real models."""
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 
-import onnxruntime_ep_coreml as coreml
 from benchmarks.zoo import MODELS
 from benchmarks.zoo.agreement import largest_error
+from harness import assert_placed, open_reference, open_session
 
 LOWEST = np.finfo(np.float32).min
 
@@ -154,15 +153,12 @@ def test_a_tiny_epsilon_does_not_round_to_zero(legalise):
     )
 
 
-def simulate(model, feed, precision, cache):
+def simulate(model, feed, precision, target, cache):
     """Our outputs and ONNX Runtime's. Any node or run that leaves the Simulator is an error."""
-    settings = ort.SessionOptions()
-    settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    options = {"Backend": "Simulator", "CPUFallback": "0", "VerifyFirstRun": "0"}
-    options |= {"Precision": precision, "ModelCacheDirectory": str(cache)}
-    coreml.register()
-    ours = ort.InferenceSession(model.path(), settings, [(coreml.get_ep_name(), options)], enable_fallback=0)
-    theirs = ort.InferenceSession(model.path(), providers=["CPUExecutionProvider"])
+    options = {"Precision": precision, "ModelCacheDirectory": cache, "Target": target}
+    ours = open_session(model.path(), Backend="Simulator", CPUFallback="0", VerifyFirstRun="0", **options)
+    assert_placed(ours)
+    theirs = open_reference(model.path())
     return ours.run(None, feed)[0], theirs.run(None, feed)[0]
 
 
@@ -170,10 +166,10 @@ PRECISIONS = pytest.mark.parametrize(("precision", "tolerance"), [("Float32", 1e
 
 
 @PRECISIONS
-def test_minilm_keeps_its_embeddings(precision, tolerance, tmp_path):
+def test_minilm_keeps_its_embeddings(precision, tolerance, target, tmp_path):
     model = MODELS["minilm"]
     padded_batch = model.feeds()[-1]
-    got, want = simulate(model, padded_batch, precision, tmp_path)
+    got, want = simulate(model, padded_batch, precision, target, tmp_path)
     assert largest_error(got, want) < tolerance
     assert (largest_error(got, want) > 1e-4) == (precision == "Float16")
     ours, theirs = ((states * padded_batch["attention_mask"][..., None]).sum(1) for states in (got, want))
@@ -183,8 +179,8 @@ def test_minilm_keeps_its_embeddings(precision, tolerance, tmp_path):
 
 @pytest.mark.zoo
 @PRECISIONS
-def test_resnet_keeps_its_classes(precision, tolerance, tmp_path):
+def test_resnet_keeps_its_classes(precision, tolerance, target, tmp_path):
     model = MODELS["resnet50"]
-    got, want = simulate(model, model.feeds()[-1], precision, tmp_path)
+    got, want = simulate(model, model.feeds()[-1], precision, target, tmp_path)
     assert largest_error(got, want) < tolerance
     np.testing.assert_array_equal(got.argmax(1), want.argmax(1))
