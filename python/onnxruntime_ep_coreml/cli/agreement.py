@@ -46,8 +46,8 @@ class Agreement:
         if self.verdict == "failed":
             return f"The outputs differ from ONNX Runtime's {amount}."
         return (
-            f"Inconclusive: the outputs differ {amount}, but so do two runs of ONNX Runtime, with and without "
-            "its optimisations. The model is random, or amplifies rounding."
+            f"Inconclusive: the outputs differ {amount}, but so do two runs of ONNX Runtime, with and "
+            "without its optimisations. The model is random, or amplifies rounding."
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from .._precompile import CompiledProgram, precompile
@@ -20,10 +21,18 @@ def _feeds(workloads: list[Workload], show: Callable[[str], None]) -> Iterator[d
         yield workload.feeds
 
 
-def _row(program: CompiledProgram) -> list[str]:
+def _is_ready(program: CompiledProgram, directory: Path) -> bool:
+    """If the cache is unusable or too small, a program lasts only as long as its session."""
+    package = Path(program.status.package or "")
+    return not program.status.cause and package.is_relative_to(directory) and package.exists()
+
+
+def _row(program: CompiledProgram, directory: Path) -> list[str]:
     status = program.status
     shapes = flags.listed([f"{name} {flags.shape_text(shape)}" for name, shape in program.shapes.items()], 3)
-    outcome = status.cause or ("already cached" if status.cached else "compiled")
+    outcome = status.cause or "the cache could not keep it; see ModelCacheDirectory and ModelCacheMaxBytes"
+    if _is_ready(program, directory):
+        outcome = "already cached" if status.cached else "compiled"
     return [str(program.partition), shapes, duration(status.compile_seconds), outcome]
 
 
@@ -46,22 +55,22 @@ def compile_ahead(
     options: dict[str, Any] = flags.read_options(option)
     if backend_of(options) not in ("CoreML", "Simulator"):
         raise BadInputError(
-            f"The back end {backend_of(options)} has nothing to compile. Compile on the Mac that will run the "
-            "model, or try it here with --option Backend=Simulator."
+            f"The back end {backend_of(options)} has nothing to compile. Compile on the Mac that will run "
+            "the model, or try it here with --option Backend=Simulator."
         )
     request = Request.read(model, shape, dim, value, inputs, seed)
     workloads = [request.workload(choice) for choice in request.choices]
     with progress(f"Loading {request.model.path.name}") as show:
         programs = precompile(request.model.path, _feeds(workloads, show), **options)
-    ready = sum(not program.status.cause for program in programs)
     directory = Cache(options.get("ModelCacheDirectory")).directory
-    kept = Cache(directory).entries()
-    is_kept = not ready or bool(kept)
+    ready = sum(_is_ready(program, directory) for program in programs)
     if as_json:
         show_json({"cache_directory": directory, "programs": programs})
     else:
         if programs:
-            show_table(["Partition", "Inputs", ">Time", "Result"], map(_row, programs))
+            show_table(
+                ["Partition", "Inputs", ">Time", "Result"], [_row(each, directory) for each in programs]
+            )
             say()
-        say(f"{ready if is_kept else 0} of {counted(len(programs), 'program')} ready in {directory}")
-    return Status.OK if ready == len(programs) and is_kept else Status.FAILED
+        say(f"{ready} of {counted(len(programs), 'program')} ready in {directory}")
+    return Status.OK if ready == len(programs) else Status.FAILED

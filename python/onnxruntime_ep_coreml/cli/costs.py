@@ -6,7 +6,8 @@ import json
 import tempfile
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -107,18 +108,29 @@ def _spans_of(events: list[dict[str, Any]], began: int, steps: tuple[StepTime, .
 
 
 def time_nodes(workload: Workload, options: Mapping[str, str], threads: int, runs: int) -> list[Span]:
-    """The fastest of `runs` runs, after one that warms up. ONNX Runtime's profiler times the nodes it keeps."""
+    """The fastest of `runs` runs after a warm-up, with each kernel's best time as its `own_seconds`.
+
+    ONNX Runtime's profiler times the nodes that it keeps.
+    """
     with tempfile.TemporaryDirectory() as folder:
         settings = session_settings(threads)
         settings.enable_profiling, settings.profile_file_prefix = True, str(Path(folder, "profile"))
         session = open_session(workload.model.path, options, settings)
         profiles = [profile(session, workload.feeds, 1) for _ in range(runs + 1)]
         events = json.loads(Path(session.end_profiling()).read_text("utf-8", "replace"), strict=False)
-    whole_runs = [event for event in events if event["name"] == "model_run"]
-    run, steps = min(zip(whole_runs[1:], profiles[1:], strict=False), key=lambda pair: pair[0]["dur"])
-    before = max(i for i, event in enumerate(events[: events.index(run)]) if event["name"] == "model_run")
-    kernels = [event for event in events[before : events.index(run)] if event["cat"] == "Node"]
-    return list(_spans_of(kernels, run["ts"], steps.steps))
+    ends = [i for i, event in enumerate(events) if event["name"] == "model_run"]
+    timed = []
+    for (before, end), steps in zip(pairwise(ends), profiles[1:], strict=False):
+        kernels = [event for event in events[before:end] if event["cat"] == "Node"]
+        timed.append(list(_spans_of(kernels, events[end]["ts"], steps.steps)))
+    if not timed:
+        raise RuntimeError("The model runs more nodes than ONNX Runtime's profiler can record.")
+    fastest = min(timed, key=lambda spans: sum(span.own_seconds for span in spans))
+    alike = [spans for spans in timed if len(spans) == len(fastest)]
+    return [
+        replace(span, own_seconds=min(spans[i].own_seconds for spans in alike))
+        for i, span in enumerate(fastest)
+    ]
 
 
 def plan_nodes(workload: Workload, options: Mapping[str, str], threads: int, runs: int) -> list[Span]:

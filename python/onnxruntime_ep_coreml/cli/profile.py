@@ -58,7 +58,8 @@ def _show(costs: list[NodeCost], spans: list[Span], top: int, estimated: bool) -
     rows = []
     for cost in shown:
         rate = f"{cost.flops / cost.seconds / 1e9:.1f}" if cost.flops and cost.seconds else ""
-        where = ", ".join(cost.devices)
+        kernels = "" if cost.partition is None else f": {flags.listed(cost.kernels, 2)}"
+        where = ", ".join(cost.devices) + kernels
         rows.append([cost.node, cost.op_type, duration(cost.seconds), f"{cost.share:.1%}", rate, where])
     show_table(["Node", "Operator", ">Time", ">Share", ">GFLOP/s", "Runs on"], rows)
     if rest := costs[len(shown) :]:
@@ -82,7 +83,7 @@ def profile(
     option: flags.OptionFlag = None,
     trace: Annotated[Path | None, typer.Option(help="Write a trace for ui.perfetto.dev.")] = None,
     top: Annotated[int, typer.Option(min=0, help="How many nodes to list; 0 is all.")] = 20,
-    runs: Annotated[int, typer.Option(min=1, max=100, help="The fastest of these is shown.")] = 5,
+    runs: Annotated[int, typer.Option(min=1, max=100, help="Each node's best time in these counts.")] = 5,
     threads: flags.ThreadsFlag = 0,
     as_json: flags.JsonFlag = False,
 ) -> None:

@@ -24,7 +24,7 @@ def selftest(
 
     Example: ort-coreml selftest -o report.json
     """
-    from ..coreml.selftest import selftest as run_programs
+    from ..coreml.selftest import selftest as run_programs  # it imports coremltools
 
     chosen = flags.read_options([f"Target={target}"] if target else []).get("Target")
     check_writable(output, "--output")

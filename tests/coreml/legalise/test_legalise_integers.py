@@ -126,7 +126,8 @@ def test_a_long_table_is_gathered_and_sliced_whole(legalise):
 def test_data_of_any_type_is_moved(legalise, dtype):
     legalise(
         f"""({dtype}[2,3] x) => ({dtype}[] y) {{
-            c = Concat<axis=0>(x, x) t = Tile(c, reps) g = Gather<axis=1>(t, i) y = ScatterElements(g, j, x) }}""",
+            c = Concat<axis=0>(x, x) t = Tile(c, reps)
+            g = Gather<axis=1>(t, i) y = ScatterElements(g, j, x) }}""",
         initializers={"reps": ints(1, 2), "i": ints(5, 0, 1), "j": ints([0, 1, 2], [3, 2, 1])},
     )
 
