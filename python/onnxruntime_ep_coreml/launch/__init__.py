@@ -1,0 +1,1 @@
+"""Runs an unchanged script on the provider: `script` starts it, and `recording` works in its processes."""
