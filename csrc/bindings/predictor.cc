@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 
 #include <cstring>
+#include <utility>
 
 #include "bindings/module.h"
 #include "bindings/program.h"
@@ -131,18 +132,44 @@ class Call {
   const Frame* frame_;
 };
 
-// Runs `body` with the GIL. Only a message leaves, so that no Python object is freed without it.
+// KeyboardInterrupt or SystemExit, from a signal handler. It cannot pass through ONNX Runtime, so Python
+// raises it when it next runs on the main thread.
+struct Interruption {
+  py::object error;
+
+  ~Interruption() {
+    const auto raise = [](void* pending) {
+      const auto error = py::reinterpret_steal<py::object>(static_cast<PyObject*>(pending));
+      py::set_error(py::type::handle_of(error), error);
+      return -1;
+    };
+    if (error) Py_AddPendingCall(raise, error.release().ptr());
+  }
+};
+
+// Runs `body` with the GIL, and again if it is interrupted. Of an error only the message leaves, so that no
+// Python object is freed without the GIL.
 template <class Body>
 auto in_python(Body body) {
   if (!Py_IsInitialized()) mil::fail("Python is shutting down.");
   const py::gil_scoped_acquire gil;
-  try {
-    return body();
-  } catch (const py::error_already_set& error) {
-    if (!error.matches(PyExc_KeyboardInterrupt)) mil::fail(py::str(error.value()).cast<std::string>());
-    PyErr_SetInterrupt();  // raise it again once ONNX Runtime has returned
-    mil::fail("Interrupted.");
+  Interruption interruption;
+  while (true) {
+    try {
+      return body();
+    } catch (const py::error_already_set& error) {
+      if (error.matches(PyExc_Exception)) mil::fail(py::str(error.value()).cast<std::string>());
+      interruption.error = error.value();
+    }
   }
+}
+
+// For work that may take long, and so is given up if it is interrupted.
+template <class Body>
+std::optional<bool> try_in_python(Body body) {
+  if (!Py_IsInitialized()) return std::nullopt;
+  bool tried = false;
+  return in_python([&] { return std::exchange(tried, true) ? std::nullopt : std::optional<bool>(body()); });
 }
 
 py::module_ python_module(const std::string& name) {
@@ -157,14 +184,16 @@ class Owned {
   Owned& operator=(const Owned&) = delete;
   ~Owned() {
     if (!Py_IsInitialized()) return;
-    const py::gil_scoped_acquire gil;
-    const py::error_scope pending;  // a session may be dropped while an exception is on its way
-    try {
-      object_.attr("close")();
-    } catch (py::error_already_set& error) {
-      error.discard_as_unraisable("closing a Core ML session");
-    }
-    object_.dec_ref();
+    in_python([&] {
+      const py::error_scope pending;  // a session may be dropped while an exception is on its way
+      try {
+        object_.attr("close")();
+      } catch (py::error_already_set& error) {
+        if (!error.matches(PyExc_Exception)) throw;
+        error.discard_as_unraisable("closing a Core ML session");
+      }
+      object_.dec_ref();
+    });
   }
 
   const py::handle* operator->() const { return &object_; }
@@ -200,7 +229,8 @@ class PythonShape : public runtime::AcceleratedShape {
 
   bool run(std::span<const void* const> inputs, std::span<void* const> outputs,
            const runtime::BuildProgram& build, const runtime::RunOnCpu& run_on_cpu) override {
-    if (Py_IsInitialized()) return call("run", {partition_->context, build, &run_on_cpu, inputs, outputs});
+    if (const auto served = call("run", {partition_->context, build, &run_on_cpu, inputs, outputs}))
+      return *served;
     run_on_cpu(inputs, outputs);
     return false;
   }
@@ -208,8 +238,8 @@ class PythonShape : public runtime::AcceleratedShape {
   std::string status() const override { return object_.status(); }
 
  private:
-  bool call(const char* method, const Call::Frame& frame) const {
-    return in_python([&] {
+  std::optional<bool> call(const char* method, const Call::Frame& frame) const {
+    return try_in_python([&] {
       const py::object argument = py::cast(Call(frame));
       const auto end = [](Call* call) { call->end(); };
       const std::unique_ptr<Call, decltype(end)> ending(argument.cast<Call*>());
@@ -237,7 +267,8 @@ class PythonSession : public runtime::Accelerator {
 
   bool wait_for_compiles(double timeout_seconds) override {
     const auto timeout = timeout_seconds < 0 ? std::nullopt : std::optional(timeout_seconds);
-    return in_python([&] { return (*object_)->attr("wait_for_compiles")(timeout).cast<bool>(); });
+    return try_in_python([&] { return (*object_)->attr("wait_for_compiles")(timeout).cast<bool>(); })
+        .value_or(false);
   }
 
   std::string status() const override { return object_->status(); }

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from . import _core
 from ._options import ProviderOptions
 from ._registration import provider
-from ._session import Model, native_session
+from ._report import Report, report
+from ._session import Model
 from .coreml.status import ProgramStatus
 
 
@@ -39,24 +38,22 @@ def precompile(
     source = model if isinstance(model, str | os.PathLike | bytes) else model.SerializeToString()
     providers = [(name, parsed | {"CompileMode": "Blocking"}), "CPUExecutionProvider"]
     session = onnxruntime.InferenceSession(source, settings, providers=providers, enable_fallback=0)
-    native = native_session(session)
-    if native.status() is None:
+    first = report(session)
+    if first.core_ml is None:
         raise ValueError(
-            f"There is nothing to compile for Backend={native.backend()}. Compile on the Mac that will run "
-            "the model, or try it here with Backend=Simulator."
+            f"There is nothing to compile for Backend={first.backend}. Compile on the Mac that will run the "
+            "model, or try it here with Backend=Simulator."
         )
-    programs = dict(_programs(native))
+    programs = dict(_programs(first))
     for feed in feeds:
         session.run(None, dict(feed))
-        programs.update(_programs(native))  # after each, as a partition forgets its oldest shapes
+        programs.update(_programs(report(session)))  # after each, as a partition forgets its oldest shapes
     return sorted(programs.values(), key=lambda program: program.partition)
 
 
-def _programs(native: _core.Session) -> Iterator[tuple[str, CompiledProgram]]:
-    for index, partition in enumerate(native.partitions()):
-        names = [port["name"] for port in partition["inputs"]]
-        for shape in native.activity(index)["shapes"]:
-            status = ProgramStatus.from_dict(json.loads(shape["status"]))
-            if status.package or status.cause:
-                shapes = dict(zip(names, map(tuple, shape["shapes"]), strict=True))
-                yield repr((index, shapes, shape["values"])), CompiledProgram(index, shapes, status)
+def _programs(result: Report) -> Iterator[tuple[str, CompiledProgram]]:
+    for partition in result.partitions:
+        for shape in partition.shapes:
+            if (status := shape.program) and (status.package or status.cause):
+                key = repr((partition.index, shape.inputs, shape.values))
+                yield key, CompiledProgram(partition.index, shape.inputs, status)

@@ -148,7 +148,10 @@ def report(session: onnxruntime.InferenceSession) -> Report:
 
     Raises ValueError if the session does not use the provider.
     """
-    native = native_session(session)
+    return native_report(native_session(session))
+
+
+def native_report(native: _core.Session) -> Report:
     partitions = tuple(_partition_reports(native))
     status = SessionStatus(**json.loads(text)) if (text := native.status()) else None
     runs = sum(partition.counts.runs for partition in partitions)

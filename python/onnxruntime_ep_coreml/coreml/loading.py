@@ -65,8 +65,14 @@ class Loader:
                 compiler.compile_entry(entry, settings.load)
             record = {"family": family, "weight_bytes": size, "description": self._description()}
             entry.finish(record)
-        except BaseException:
+        except BaseException as error:
             entry.empty()
+            # Apple's blob writer does not say why it failed.
+            if getattr(error, "errno", None) or "FileWriter" in str(error):
+                raise OSError(
+                    f"cannot write to the cache {self._cache.directory} ({native.describe(error)}). "
+                    "Free some space, or set ModelCacheDirectory"
+                ) from error
             raise
         return record
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -17,6 +19,13 @@ _DEVICES = {
 }
 # coremltools imports these if they are installed, which takes many seconds, and only converts with them.
 _UNNEEDED = ("torch", "torchvision", "torchaudio", "tensorflow", "transformers", "sklearn", "xgboost")
+
+
+def describe(error: BaseException) -> str:
+    """One line. For Core ML's errors, coremltools gives a whole printed dictionary."""
+    text = str(error)
+    described = re.findall(r'NSLocalizedDescription = "(.*)";$', text, re.MULTILINE)
+    return " ".join((described[0] if described else text).split()).rstrip(".") or type(error).__name__
 
 
 def load(compiled: str, options: LoadOptions) -> Any:
@@ -67,10 +76,11 @@ def answer(request: str) -> dict[str, Any]:
     try:
         return {"result": tasks[fields["task"]](*fields["paths"], LoadOptions(**fields["options"]))}
     except Exception as error:  # coremltools raises plain Exception too
-        return {"error": str(error) or type(error).__name__}
+        return {"error": describe(error)}
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the application may survive Ctrl-C, and stops us if not
     for name in _UNNEEDED:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     # The answer goes to a file because Core ML prints to both standard streams.

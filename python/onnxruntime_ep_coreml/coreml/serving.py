@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from onnxruntime_ep_coreml import _core
-from onnxruntime_ep_coreml.coreml import checks
+from onnxruntime_ep_coreml.coreml import checks, native
 from onnxruntime_ep_coreml.coreml.compiler import CompileError
 from onnxruntime_ep_coreml.coreml.predictor import Predictor, UnservableRunError
 from onnxruntime_ep_coreml.coreml.scheduler import Job, scheduler
@@ -29,7 +29,7 @@ COMPILE_SECONDS_PER_OP = 0.002
 # After this many shapes in a row that the cache lacks, as with a growing key-value cache, a shape is
 # looked up only when it comes a second time.
 _MAX_MISSES = 16
-_RETRY_SECONDS = 3600  # for which other sessions believe a failed compile
+_RETRY_SECONDS = 3600  # for which other sessions believe a failed compile, unless told to block
 
 _COLD = "this shape has not run long enough to be worth compiling"
 _COMPILING = "its program was still compiling"
@@ -170,7 +170,8 @@ class Shape:
         self._heat += note.get("heat", 0.0)
         if self._settings.verify and "verdict" in note:
             self._accept_verdict(note["verdict"], note["error"])
-        if self._settings.cpu_fallback and 0 <= time.time() - note.get("failed_at", 0) < _RETRY_SECONDS:
+        failed_lately = 0 <= time.time() - note.get("failed_at", 0) < _RETRY_SECONDS
+        if failed_lately and self._settings.compile_mode != "Blocking":
             self._give_up("failed", note["failure"])
 
     def _queue(self, source: _core.Source) -> None:
@@ -188,7 +189,7 @@ class Shape:
         try:
             return self._try_load(source, start, build=build)
         except Exception as error:  # whatever went wrong, the CPU back end can serve
-            cause = f"compiling failed: {str(error).rstrip('.') or type(error).__name__}"
+            cause = f"compiling failed: {native.describe(error)}"
             self._details = replace(self._details, compile_seconds=time.perf_counter() - start)
             self._give_up("failed", cause)
             if isinstance(error, CompileError):
@@ -256,7 +257,7 @@ class Shape:
         try:
             results = predictor.predict(call)
         except Exception as error:
-            cause = str(error).rstrip(".")
+            cause = native.describe(error)
             if not isinstance(error, UnservableRunError):
                 cause = f"predicting failed: {cause}"
                 self._give_up("failed", cause)
@@ -289,6 +290,8 @@ class Shape:
         verdict, error = checks.judge(
             actual, expected, inputs, lambda arrays: call.try_on_cpu(staging, arrays), fp16=staging.uses_fp16
         )
+        if self._state == "rejected":  # meanwhile, by another thread's inputs
+            return False
         self._accept_verdict(verdict, error, final=not blank)
         if verdict == "failed" or not blank:
             self._remember(verdict=verdict, error=error)

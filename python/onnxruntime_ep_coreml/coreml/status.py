@@ -35,14 +35,13 @@ class ComputePlan:
 
     ops: tuple[PlannedOp, ...] = ()
     unavailable: str | None = None
+    totals: dict[str, float] = field(init=False)  # each device's share of the cost, largest first
 
-    @property
-    def totals(self) -> dict[str, float]:
-        """Each device's share of the cost, largest first."""
+    def __post_init__(self) -> None:
         totals: dict[str, float] = {}
         for op in self.ops:
             totals[op.device] = totals.get(op.device, 0.0) + op.cost
-        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+        object.__setattr__(self, "totals", dict(sorted(totals.items(), key=lambda item: -item[1])))
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> ComputePlan:
