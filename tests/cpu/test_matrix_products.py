@@ -1,0 +1,92 @@
+"""The fp32 matrix product and what joins its epilogue, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+from harness import make_feeds, make_model, open_session
+from onnxruntime_ep_coreml._profile import profile
+
+CPU = ["CPU"]
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def tensor(shape):
+    return f"float[{','.join(map(str, shape))}]"
+
+
+def check_product(check, node, x, w, *, constant):
+    rank = max(len(x), len(w))
+    model = f"({tensor(x)} x, {tensor(w)} w) => ({tensor('?' * rank)} y) {{ y = {node}(x, w) }}"
+    weight = {"w": normal(*w) / 16}
+    check(model, **{"initializers" if constant else "feeds": weight}, backends=CPU, atol=5e-5)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_any_matrix_product(check, seed):
+    m, n, k = np.exp(np.random.default_rng(seed).uniform(0, [6, 6.5, 7.3])).astype(int).tolist()
+    turn_x, turn_w = seed % 2, seed // 2 % 2
+    x, w = [k, m] if turn_x else [m, k], [n, k] if turn_w else [k, n]
+    check_product(check, f"Gemm<transA = {turn_x}, transB = {turn_w}>", x, w, constant=seed % 3 > 0)
+
+
+@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize(
+    ("x", "w"),
+    [
+        ([3, 5, 20], [20, 70]),
+        ([5, 20], [3, 20, 70]),
+        ([2, 1, 9, 33], [1, 4, 33, 17]),
+        ([12, 40, 64], [12, 64, 40]),
+        ([3, 7, 300], [3, 300, 260]),
+        ([1, 900], [900, 1000]),
+        ([700, 600], [600, 2]),
+    ],
+)
+def test_batches_and_extreme_shapes(check, x, w, constant):
+    check_product(check, "MatMul", x, w, constant=constant)
+
+
+def test_a_packed_weight_can_still_be_read_as_it_was(check):
+    model = """(float[N,70] x, int64[N] i) => (float[N,90] y, float[N,90] rows, float[N,70] z) {
+        y = MatMul(x, w) rows = Gather(w, i) z = Gemm<transB = 1>(y, w) }"""
+    feeds = [{"x": normal(n, 70)} for n in (1, 30)]
+    check(model, feeds, initializers={"w": normal(70, 90) / 8}, backends=CPU, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("rest", "steps"),
+    [
+        ("y = Add(p, b)", 1),
+        ("s = Mul(p, b) t = Add(b, s) y = Relu(t)", 1),
+        ("s = Add(p, b) t = Add(r, s) y = Tanh(t)", 1),
+        ("s = Add(p, r) y = Add(s, b)", 1),
+        ("s = Mul(p, half) y = Add(s, r)", 1),
+        ("q = MatMul(r, square) y = Add(p, q)", 2),
+        ("s = Relu(p) y = Add(s, b)", 2),
+        ("s = Add(p, r) y = Mul(s, r)", 2),
+        ("y = Add(p, column)", 2),
+        ("s = Relu(p) y = Add(s, p)", 2),
+    ],
+)
+def test_what_follows_a_product_joins_it_where_it_can(check, rest, steps):
+    model = make_model(
+        f"""(float[70,600] x, float[70,70] r, float[70,1] column) => (float[70,70] y) {{
+            p = MatMul(x, w) {rest} }}""",
+        initializers={"w": normal(600, 70) / 24, "b": normal(70), "half": np.float32(0.5), "square": normal(70, 70) / 8},
+    )
+    check(model, backends=CPU, atol=5e-5)
+    assert len(profile(open_session(model), make_feeds(model), runs=1).steps) == steps
+
+
+def test_a_fused_relu_keeps_nan_and_infinity(check):
+    x = np.array([[np.nan, 1], [np.inf, 1], [-np.inf, 1]], np.float32)
+    check(
+        "(float[3,2] x) => (float[3,20] y) { p = MatMul(x, w) y = Relu(p) }",
+        {"x": x},
+        initializers={"w": np.ones((2, 20), np.float32)},
+        expected=[np.tile(np.array([[np.nan], [np.inf], [0]], np.float32), 20)],
+        backends=CPU,
+    )
