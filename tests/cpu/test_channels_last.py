@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
-from harness import make_feeds, make_model, open_session
-from onnxruntime_ep_coreml._profile import profile
+from harness import make_model
+from harness.programs import kernels_of
+
+pytestmark = pytest.mark.kernels
 
 RNG = np.random.default_rng(0)
 CONSTANTS = {
@@ -53,8 +55,7 @@ def test_only_the_edges_of_a_region_are_transposed(check, middle):
         initializers=CONSTANTS,
     )
     check(model, backends=["CPU"], atol=1e-4)
-    steps = profile(open_session(model), make_feeds(model), runs=1).steps
-    assert [step.kernel for step in steps].count("transpose") == 2
+    assert kernels_of(model).count("transpose") == 2
 
 
 @pytest.mark.parametrize(
@@ -79,9 +80,14 @@ def test_instance_normalisation_keeps_a_small_variance_beside_a_large_mean(check
     x = 1000 + np.random.default_rng(0).standard_normal((1, 20, 900), np.float32)
     exact = (x - x.mean(2, np.float64, keepdims=True)) / x.std(2, np.float64, keepdims=True)
     check(
-        "(float[1,20,900] x) => (float[1,20,900] y) { a = Conv(x, w) y = InstanceNormalization(a, one, zero) }",
+        """(float[1,20,900] x) => (float[1,20,900] y) {
+            a = Conv(x, w) y = InstanceNormalization(a, one, zero) }""",
         {"x": x},
-        initializers={"w": np.eye(20, dtype="f")[..., None], "one": np.ones(20, "f"), "zero": np.zeros(20, "f")},
+        initializers={
+            "w": np.eye(20, dtype="f")[..., None],
+            "one": np.ones(20, "f"),
+            "zero": np.zeros(20, "f"),
+        },
         expected=[exact.astype(np.float32)],
         backends=["CPU"],
         atol=2e-4,

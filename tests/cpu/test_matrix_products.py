@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
-from harness import make_feeds, make_model, open_session
-from onnxruntime_ep_coreml._profile import profile
+from harness import make_model
+from harness.programs import kernels_of
+
+pytestmark = pytest.mark.kernels
 
 CPU = ["CPU"]
 
@@ -75,10 +77,15 @@ def test_what_follows_a_product_joins_it_where_it_can(check, rest, steps):
     model = make_model(
         f"""(float[70,600] x, float[70,70] r, float[70,1] column) => (float[70,70] y) {{
             p = MatMul(x, w) {rest} }}""",
-        initializers={"w": normal(600, 70) / 24, "b": normal(70), "half": np.float32(0.5), "square": normal(70, 70) / 8},
+        initializers={
+            "w": normal(600, 70) / 24,
+            "b": normal(70),
+            "half": np.float32(0.5),
+            "square": normal(70, 70) / 8,
+        },
     )
     check(model, backends=CPU, atol=5e-5)
-    assert len(profile(open_session(model), make_feeds(model), runs=1).steps) == steps
+    assert len(kernels_of(model)) == steps
 
 
 def test_a_fused_relu_keeps_nan_and_infinity(check):

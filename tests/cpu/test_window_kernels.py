@@ -5,6 +5,8 @@ import math
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.kernels
+
 CPU = ["CPU"]
 
 
@@ -24,8 +26,8 @@ def check_convolution(check, x, w, *, op="Conv", constant=True, then="Identity(c
         "w": (rng.standard_normal(w) / math.sqrt(math.prod(w[1:]))).astype(np.float32),
         "b": rng.standard_normal(channels).astype(np.float32),
     }
-    model = f"""(float[{sizes(x)}] x, float[{sizes(w)}] w, float[{channels}] b) => (float[{sizes("?" * len(x))}] y)
-        {{ c = {node(op, "x, w, b", attributes)} y = {then} }}"""
+    model = f"""(float[{sizes(x)}] x, float[{sizes(w)}] w, float[{channels}] b)
+        => (float[{sizes("?" * len(x))}] y) {{ c = {node(op, "x, w, b", attributes)} y = {then} }}"""
     given = {"initializers": weights} if constant else {"feeds": weights}
     check(model, **given, backends=CPU, atol=5e-5)
 
