@@ -5,7 +5,7 @@ VENV := .venv
 # torch is kept apart, because coremltools imports it whenever it is installed.
 TORCH_VENV := .venv-torch
 BIN := $(VENV)/bin
-CXX_SOURCES = $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.c')
+CXX_SOURCES = $(shell find benchmarks csrc tests -name '*.cc' -o -name '*.h' -o -name '*.c')
 BUILD_REQUIREMENTS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 
 export PATH := $(abspath $(BIN)):$(PATH)
@@ -31,7 +31,9 @@ lint: $(VENV)/.with-lint build
 zoo: $(VENV)/.with-test $(TORCH_VENV)/.ready build
 	$(BIN)/pytest -m "not slow" tests/models
 
-bench: $(VENV)/.with-zoo $(TORCH_VENV)/.ready build
+# OpenVINO comes without its dependencies, one of which sends telemetry.
+bench: $(VENV)/.with-bench $(TORCH_VENV)/.ready build
+	$(BIN)/pip install --quiet --no-deps openvino
 	$(BIN)/python -m benchmarks $(ARGS)
 
 build: $(VENV)/.ready

@@ -1,0 +1,124 @@
+"""Writes the benchmark's figures as Markdown and as a chart."""
+
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import cpuinfo
+import matplotlib
+import psutil
+from matplotlib.figure import Figure
+
+from benchmarks.engines import ONNX_RUNTIME, OPENVINO, OURS
+from benchmarks.footprint import Footprint
+from benchmarks.latency import Latency, mean_gains
+from benchmarks.peaks import Peaks
+from benchmarks.scaling import Growth
+from onnxruntime_ep_coreml import _core
+
+BEGIN, END = "<!-- make bench writes from here -->", "<!-- to here -->"
+CACHED_BYTES = 64e6  # fewer weights than this may stay in the caches
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    rule = ["-", *["-:"] * (len(header) - 1)]
+    return "\n".join(f"|{'|'.join(row)}|" for row in [header, rule, *rows])
+
+
+def hardware() -> str:
+    cpu = cpuinfo.get_cpu_info()
+    family = f" (family {cpu['family']}, model {cpu['model']})" if "family" in cpu else ""
+    return (
+        f"Measured on {psutil.cpu_count()} cores of {cpu['brand_raw']}{family} under {platform.system()}, "
+        f"with the `{_core.instruction_set()}` kernels, ONNX Runtime {version('onnxruntime')} "
+        f"and OpenVINO {version('openvino')}."
+    )
+
+
+def milliseconds(row: Latency, engine: str) -> str:
+    if engine not in row.seconds:
+        return row.absent[engine].partition(":")[0]
+    value = row.seconds[engine] * 1e3
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def share_of_peak(row: Latency, peaks: Peaks) -> str:
+    """Against whichever bound is nearer: the arithmetic, or reading the weights once."""
+    arithmetic = row.flops / row.seconds[OURS] / peaks.flops_per_second
+    # A weight that is read has a multiply-add of its own, which leaves out tables that are only looked up.
+    read = min(row.weight_bytes, 2 * row.flops)
+    memory = read / row.seconds[OURS] / peaks.bytes_per_second if read > CACHED_BYTES else 0
+    return f"{arithmetic:.0%} FMA" if arithmetic >= memory else f"{memory:.0%} memory"
+
+
+def latency(rows: Sequence[Latency], peaks: Peaks) -> str:
+    engines = list(dict.fromkeys(engine for row in rows for engine in row.seconds))
+    lines = [
+        [
+            row.model,
+            f"{row.over_onnx_runtime:.2f}×",
+            f"{row.over_best_peer:.2f}×",
+            share_of_peak(row, peaks),
+            *(milliseconds(row, engine) for engine in engines),
+        ]
+        for row in rows
+    ]
+    lines.append(
+        ["**Geometric mean**", *(f"**{gain:.2f}×**" for gain in mean_gains(rows)), *[""] * (len(engines) + 1)]
+    )
+    header = ["Model", "Over ONNX Runtime", "Over the faster peer", "Of peak", *(f"{e}, ms" for e in engines)]
+    return (
+        f"### {rows[0].threads} thread{'s' * (rows[0].threads > 1)}\n\n"
+        f"The peaks are {peaks.flops_per_second / 1e9:.0f} GFLOP/s "
+        f"and {peaks.bytes_per_second / 1e9:.0f} GB/s.\n\n" + table(header, lines)
+    )
+
+
+def sessions(new_shapes: Mapping[str, float], footprints: Mapping[str, Footprint]) -> str:
+    ours, theirs = footprints[OURS], footprints[ONNX_RUNTIME]
+    rows = [
+        [f"{name}, a new length on every call: speed", f"{gain:.2f}×"] for name, gain in new_shapes.items()
+    ]
+    for what, unit, a, b in (
+        (
+            "time from opening to the first result",
+            "ms",
+            ours.first_result_seconds * 1e3,
+            theirs.first_result_seconds * 1e3,
+        ),
+        ("memory after 100 shapes", "MB", ours.resident_bytes / 1e6, theirs.resident_bytes / 1e6),
+    ):
+        rows.append([f"minilm, {what} ({a:.0f} against {b:.0f} {unit})", f"{a / b:.2f}×"])
+    return "### New shapes, opening and memory\n\n" + table(["Measure", "Against ONNX Runtime"], rows)
+
+
+def growth(rows: Iterable[Growth]) -> str:
+    lines = [
+        [row.what, *(f"{ratio:.1f}×" for ratio in (row.arithmetic, row.time, row.memory))] for row in rows
+    ]
+    return "### Ten times the size\n\n" + table(["Case", "Arithmetic", "Time", "Memory"], lines)
+
+
+def draw(rows: Sequence[Latency], path: Path) -> None:
+    figure = Figure(figsize=(7.5, 1.2 + 0.36 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for shift, engine, colour in ((-0.2, OURS, "#1f6fb2"), (0.2, OPENVINO, "#b9bec6")):
+        timed = [(i, row) for i, row in enumerate(rows) if engine in row.seconds]
+        speeds = [row.seconds[ONNX_RUNTIME] / row.seconds[engine] for _, row in timed]
+        bars = axes.barh([i + shift for i, _ in timed], speeds, 0.38, color=colour, label=engine)
+        axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8, label=ONNX_RUNTIME)
+    axes.set_yticks(range(len(rows)), [row.model for row in rows])
+    axes.invert_yaxis()
+    axes.set_xlabel(f"Speed over ONNX Runtime's CPU provider, {rows[0].threads} threads")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "zoo"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def write(page: Path, sections: Sequence[str]) -> None:
+    text = page.read_text(encoding="utf-8")
+    parts = [text[: text.index(BEGIN)] + BEGIN, *sections, text[text.index(END) :]]
+    page.write_text("\n\n".join(parts), encoding="utf-8")
