@@ -12,7 +12,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 export ORT_COREML_ZOO_PYTHON ?= $(abspath $(TORCH_VENV))/bin/python
 
-.PHONY: demo test lint zoo bench build
+.PHONY: demo test operators fuzz lint zoo bench build
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-zoo build
@@ -34,6 +34,14 @@ zoo: $(VENV)/.with-test $(TORCH_VENV)/.ready build
 # OpenVINO comes without its dependencies, one of which sends telemetry.
 bench: $(VENV)/.with-bench $(TORCH_VENV)/.ready build
 	$(BIN)/pip install --quiet --no-deps openvino
+
+operators: $(VENV)/.with-test build
+	ORT_COREML_WRITE_DOCS=1 $(BIN)/pytest -s tests/conformance/test_node_cases.py
+
+fuzz: $(VENV)/.with-test build
+	ORT_COREML_GRAPHS=$(or $(GRAPHS),20000) $(BIN)/pytest -s tests/generated/test_generated_graphs.py
+
+bench: $(VENV)/.with-zoo $(TORCH_VENV)/.ready build
 	$(BIN)/python -m benchmarks $(ARGS)
 
 build: $(VENV)/.ready

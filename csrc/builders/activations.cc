@@ -83,10 +83,20 @@ NodeBuilder softmax_like(Value (*function)(Value x, int64_t axis)) {
   };
 }
 
-// log(softmax(x)) would give -inf wherever a probability underflows.
+// log(1 + x), corrected by what the sum rounded away.
+Value log1p(Value x) {
+  const Value sum = x + 1.0;
+  return mil::log(sum) + (x - (sum - 1.0)) / sum;
+}
+
+// log(softmax(x)) would give -inf wherever a probability underflows. The largest term, exactly 1, is summed
+// apart from the rest, so that a nearly certain class keeps its small logarithm.
 Value log_softmax(Value x, int64_t axis) {
-  const Value shifted = x - mil::reduce_max(x, {axis}, true);
-  return shifted - mil::log(mil::reduce_sum(mil::exp(shifted), {axis}, true));
+  const Value wide = mil::cast(x, DType::fp32), shifted = wide - mil::reduce_max(wide, {axis}, true);
+  const Value terms = mil::exp(shifted), ones = mil::floor(terms);
+  const Value rest =
+      mil::reduce_sum(terms - ones, {axis}, true) + (mil::reduce_sum(ones, {axis}, true) - 1.0);
+  return mil::cast(shifted - log1p(rest), x.dtype());
 }
 
 Value hardmax(Value x, int64_t axis) {

@@ -32,7 +32,9 @@ Value sum(Value x, const Ints& axes, bool keep) { return mil::reduce_sum(x, axes
 Value product(Value x, const Ints& axes, bool keep) { return mil::reduce_prod(x, axes, keep); }
 Value sum_of_squares(Value x, const Ints& axes, bool keep) { return sum(x * x, axes, keep); }
 Value l1_norm(Value x, const Ints& axes, bool keep) { return sum(mil::abs(x), axes, keep); }
-Value log_sum(Value x, const Ints& axes, bool keep) { return mil::log(as_float(sum(x, axes, keep))); }
+Value log_sum(Value x, const Ints& axes, bool keep) {
+  return mil::log(sum(mil::cast(x, DType::fp32), axes, keep));
+}
 
 // In fp32, because squares overflow fp16 from 256 on.
 Value l2_norm(Value x, const Ints& axes, bool keep) {
@@ -54,7 +56,7 @@ Value mean(Value x, const Ints& axes, bool keep) {
 
 // The largest element is taken out first so that exp cannot overflow, unless it is infinite itself.
 Value log_sum_exp(Value x, const Ints& axes, bool keep) {
-  x = as_float(x);
+  x = mil::cast(x, DType::fp32);
   const Value largest = mil::reduce_max(x, axes, true);
   const Value finite = mil::less(mil::abs(largest), like(x, std::numeric_limits<double>::infinity()));
   const Value shift = mil::select(finite, largest, like(x, 0));

@@ -78,6 +78,12 @@ Pass::Pass(Stage stage, std::string_view name, Function function) {
   std::ranges::sort(passes(), {}, [](const NamedPass& pass) { return std::pair(pass.stage, pass.name); });
 }
 
+std::vector<std::string_view> pass_names() {
+  std::vector<std::string_view> names;
+  for (const NamedPass& pass : passes()) names.push_back(pass.name);
+  return names;
+}
+
 void lower(mil::Program& program, mil::Context& context, const Settings& settings) {
   const auto run_passes = [&](bool quantized) {
     for (const NamedPass& pass : passes()) {

@@ -8,4 +8,6 @@ namespace coreml_ep::cpu {
 
 void lower(mil::Program& program, mil::Context& context, const Settings& settings);
 
+std::vector<std::string_view> pass_names();  // of the registered passes
+
 }  // namespace coreml_ep::cpu

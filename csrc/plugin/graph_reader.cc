@@ -206,6 +206,11 @@ std::vector<const OrtNode*> nodes_of(const OrtGraph* graph) {
   return list<OrtNode>(api().Graph_GetNumNodes, api().Graph_GetNodes, graph);
 }
 
+bool awaits_inlining(const OrtGraph* graph) {
+  const auto* parent = get<const OrtNode*>(api().Graph_GetParentNode, graph);
+  return parent && text_of(api().Node_GetOperatorType, parent) == "SequenceMap";
+}
+
 runtime::Offer read_offer(const OrtGraph* graph) {
   GraphReader reader(graph, nullptr);
   reader.graph.inputs =

@@ -10,6 +10,10 @@ namespace coreml_ep::plugin {
 
 std::vector<const OrtNode*> nodes_of(const OrtGraph* graph);
 
+// Whether the graph is the body of a function such as SequenceMap. ONNX Runtime inlines the function after
+// offering its body, which it cannot do once nodes are fused; then it offers the result again.
+bool awaits_inlining(const OrtGraph* graph);
+
 // For the capability check. It reads no weights.
 runtime::Offer read_offer(const OrtGraph* graph);
 

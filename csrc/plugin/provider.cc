@@ -63,6 +63,7 @@ Provider::Provider(const OrtSessionOptions* options, const OrtLogger* logger)
 }
 
 void Provider::claim_nodes(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
+  if (awaits_inlining(graph)) return;
   const std::vector<const OrtNode*> nodes = nodes_of(graph);
   const OrtNodeFusionOptions fusion{.ort_version_supported = kApiVersion, .drop_constant_initializers = true};
   for (const std::vector<int>& group : session_->place(read_offer(graph))) {

@@ -95,3 +95,17 @@ class Call:
     def deliver(self, staging: Staging, results: list[NDArray[Any]], /) -> None: ...
 
 def constant_digest(constant: Value, /) -> str: ...
+
+# bindings/catalogue.cc
+
+def operator_names() -> list[str]: ...
+def optional_passes() -> set[str]: ...
+def refusal(
+    domain: str,
+    op_type: str,
+    opset: int,
+    input_types: Sequence[int],
+    output_types: Sequence[int],
+    attributes: Mapping[str, Any],
+    /,
+) -> str: ...

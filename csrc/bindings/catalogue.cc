@@ -1,0 +1,67 @@
+// What has registered itself in the core: operators and optional passes. Tests and docs are held against it.
+#include <pybind11/stl.h>
+
+#include <map>
+#include <set>
+
+#include "bindings/module.h"
+#include "builders/claim.h"
+#include "cpu/lower.h"
+#include "mil/rules.h"
+
+namespace coreml_ep::bindings {
+namespace {
+
+// Every name that ORT_COREML_DISABLE_PASSES takes.
+std::set<std::string_view> optional_passes() {
+  std::set<std::string_view> names{"chains"};
+  for (const std::string_view name : cpu::pass_names()) names.insert(name);
+  for (const mil::Rule& rule : mil::enabled_rules()) names.insert(rule.name);
+  return names;
+}
+
+using Literal = std::variant<int64_t, float, std::string, std::vector<int64_t>, std::vector<float>,
+                             std::vector<std::string>>;
+
+builders::Attribute attribute_of(const Literal& literal) {
+  return std::visit(
+      []<class T>(const T& value) -> builders::Attribute {
+        if constexpr (std::is_same_v<T, std::vector<int64_t>>) {
+          return mil::Ints(value.begin(), value.end());
+        } else {
+          return value;
+        }
+      },
+      literal);
+}
+
+// Why the operator's builder refuses a node with these ONNX types and attributes. Empty if it takes it.
+std::string refusal(const std::string& domain, const std::string& op_type, int opset,
+                    const std::vector<int>& input_types, const std::vector<int>& output_types,
+                    const std::map<std::string, Literal>& attributes) {
+  builders::Graph graph;
+  const auto declare = [&](const std::vector<int>& types) {
+    std::vector<int> indices;
+    for (const int type : types) {
+      indices.push_back(static_cast<int>(graph.values.size()));
+      graph.values.push_back({.onnx_type = type});
+    }
+    return indices;
+  };
+  builders::GraphNode node{.domain = domain, .op_type = op_type, .opset = opset};
+  node.inputs = declare(input_types);
+  node.outputs = declare(output_types);
+  for (const auto& [name, literal] : attributes) node.attributes.emplace_back(name, attribute_of(literal));
+  return builders::Claim(graph, node).refusal;
+}
+
+void bind_catalogue(pybind11::module_& module) {
+  module.def("operator_names", builders::operator_names);
+  module.def("optional_passes", optional_passes);
+  module.def("refusal", refusal);
+}
+
+const Bindings kBindings(bind_catalogue);
+
+}  // namespace
+}  // namespace coreml_ep::bindings
