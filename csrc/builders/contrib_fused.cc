@@ -63,6 +63,7 @@ Emitter fused_gemm(Node& node) {
   for (const char* name : {"activation_alpha", "activation_beta"}) {
     if (const auto value = node.find<float>(name)) parameters.push_back(*value);
   }
+  node.ignore("activation_gamma");  // only Selu has one, and named_activation refuses that
   const auto activate = named_activation(node, parameters);
   return [=](Builder&, Inputs in) {
     const auto times = [](Value x, float factor) { return !x || factor == 1 ? x : x * factor; };

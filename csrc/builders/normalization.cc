@@ -136,11 +136,14 @@ Emitter lp_normalization(Node& node) {
 }
 
 Emitter mean_variance_normalization(Node& node) {
-  const Ints axes = node.find<Ints>("axes").value_or(Ints{0, 2, 3});
+  const Ints axes =
+      node.find<Ints>("axes").value_or(node.flag("across_channels") ? Ints{0, 1, 2, 3} : Ints{0, 2, 3});
+  const bool scales = node.flag("normalize_variance", true);  // both flags are from before opset 9
   const double epsilon = node.real("epsilon", 1e-9F);
   return [=](Builder&, Inputs in) {
     const Moments m = moments(in[0], axes);
-    return mil::cast((wide(in[0]) - m.mean) / (mil::sqrt(m.variance) + epsilon), in[0].dtype());
+    const Value centred = wide(in[0]) - m.mean;
+    return mil::cast(scales ? centred / (mil::sqrt(m.variance) + epsilon) : centred, in[0].dtype());
   };
 }
 

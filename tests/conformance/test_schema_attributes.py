@@ -18,10 +18,12 @@ VALUES = {
     "equation": "i",
     "is_packed_batching": 0,
     "pads": [0, 0, 0, 0],
+    "past_present_share_buffer": 0,
     "qkv_hidden_sizes": [1, 1, 1],
     "sampling_ratio": 1,
     "update_rule": "linear",
     ("BitShift", "direction"): "LEFT",
+    ("CausalConvWithState", "activation"): "silu",
     ("GRU", "activations"): ["Sigmoid", "Tanh"],
     ("LSTM", "activations"): ["Sigmoid", "Tanh", "Tanh"],
 }
