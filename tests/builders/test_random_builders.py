@@ -55,7 +55,7 @@ def test_dropout_does_nothing_unless_it_trains(check_node):
 
 
 def test_dropout_in_training_scales_what_it_keeps(backend):
-    graph = "(float[9000] x, float r, bool t) => (float[] y, bool[] kept) { y, kept = Dropout<seed = 1>(x, r, t) }"
+    graph = "(float[9000] x, float r, bool t) => (float[] y, bool[] m) { y, m = Dropout<seed = 1>(x, r, t) }"
     ((y, kept),) = draw(backend, graph, {"x": [1] * 9000, "r": 0.75, "t": True})
     assert kept.mean() == pytest.approx(0.25, abs=0.02)
     np.testing.assert_array_equal(y, kept * 4)

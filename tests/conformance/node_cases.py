@@ -34,7 +34,7 @@ DISPUTES = {
     ),
     r"dft_inverse(_opset19)?": "It expects, to 1e-7, rounding noise that only double precision reproduces.",
     r"hammingwindow(_symmetric)?": "Its coefficients are those of an opset that ONNX Runtime cannot load.",
-    r"logsoftmax_small_log_probability_float.*_expanded.*": "The graph itself rounds a sum just above 1 to 1.",
+    r"logsoftmax_small_log_probability_float.*_expanded.*": "The graph rounds a sum just above 1 to 1.",
     r"attention_4d_causal_fp16(_expanded)?": "Rounding each step to fp16 moves an element two places.",
 }
 

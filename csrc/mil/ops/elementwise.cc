@@ -54,13 +54,22 @@ void gelu_type(const Op& op, OutputTypes& out) {
 
 Value skip_cast(const Op& op) { return op[0].dtype() == op.output().dtype() ? op[0] : Value(); }
 
+// The lowest integer has no absolute value, so integers start from floor_div.
 Values expand_trunc_div(const Op& op) {
+  if (is_integer(op[0].dtype())) {
+    const Value below = floor_div(op[0], op[1]);
+    const Value rounded_away = logical_and(less(below, like(below, 0)), not_equal(below * op[1], op[0]));
+    return {below + cast(rounded_away, below.dtype())};
+  }
   return {floor_div(abs(op[0]), abs(op[1])) * (sign(op[0]) * sign(op[1]))};
 }
 
-Values expand_trunc_mod(const Op& op) { return {unsigned_mod(abs(op[0]), abs(op[1])) * sign(op[0])}; }
+Values expand_trunc_mod(const Op& op) {
+  if (is_integer(op[0].dtype())) return {op[0] - expand_trunc_div(op)[0] * op[1]};
+  return {unsigned_mod(abs(op[0]), abs(op[1])) * sign(op[0])}; }
 
 Values expand_floor_mod(const Op& op) {
+  if (is_integer(op[0].dtype())) return {op[0] - floor_div(op[0], op[1]) * op[1]};
   const Value rest = expand_trunc_mod(op)[0];
   return {select(less(sign(rest) * sign(op[1]), like(rest, 0)), rest + op[1], rest)};
 }
