@@ -36,18 +36,7 @@ Shape resolve_target(const Shape& from, const Ints& target, bool allow_zero) {
       fail("cannot reshape ", from, " to ", target);
     }
   }
-  int64_t count = mil::product(from), known = mil::product(to);
-  if (open && count == 0 && known == 0) {
-    // As in ONNX Runtime, the empty axes on both sides cancel: [0, 6] to [0, 2, -1] gives [0, 2, 3].
-    const auto without_zeros = [](Shape sizes) {
-      std::replace(sizes.begin(), sizes.end(), 0, 1);
-      return mil::product(sizes);
-    };
-    count = without_zeros(from);
-    known = without_zeros(to);
-    *open = count % known == 0 ? count / known : 0;
-    return to;
-  }
+  const int64_t count = mil::product(from), known = mil::product(to);
   if (open ? known == 0 || count % known != 0 : known != count) fail("cannot reshape ", from, " to ", target);
   if (open) *open = count / known;
   return to;

@@ -14,7 +14,7 @@ def test_shape(check_node, bounds):
 
 def test_shape_and_size_of_an_unknown_rank(check):
     check(
-        "(float[] x) => (int64[] y, int64[] z, int64 n) { y = Shape(x) z = Shape<start = -1>(x) n = Size(x) }",
+        "(float[] x) => (int64[] y, int64[] z, int64 n) { y = Shape(x) z = Shape<start=-1>(x) n = Size(x) }",
         RANKS,
     )
 
@@ -42,7 +42,7 @@ def test_unsqueeze(check_node, shape, axes):
         ((2, 3, 4), [4, 0, 1, -1], 0),
         ((2, 3, 4), np.int64([-1, 6]), 0),
         ((3, 0), [0, 5], 1),
-        ((0, 6), np.int64([0, 2, -1]), 0),
+        ((0, 6), [-1, 2, 3], 0),
         ((1, 1), np.int64([]), 0),
         ((), [1, -1], 0),
     ],

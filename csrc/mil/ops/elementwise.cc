@@ -66,7 +66,8 @@ Values expand_trunc_div(const Op& op) {
 
 Values expand_trunc_mod(const Op& op) {
   if (is_integer(op[0].dtype())) return {op[0] - expand_trunc_div(op)[0] * op[1]};
-  return {unsigned_mod(abs(op[0]), abs(op[1])) * sign(op[0])}; }
+  return {unsigned_mod(abs(op[0]), abs(op[1])) * sign(op[0])};
+}
 
 Values expand_floor_mod(const Op& op) {
   if (is_integer(op[0].dtype())) return {op[0] - floor_div(op[0], op[1]) * op[1]};
