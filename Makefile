@@ -4,15 +4,18 @@ PYTHON ?= python3
 VENV := .venv
 # torch is kept apart, because coremltools imports it whenever it is installed.
 TORCH_VENV := .venv-torch
+# So are the examples' libraries, which need an older tokenizers than the zoo does.
+EXAMPLES_VENV := .venv-examples
 BIN := $(VENV)/bin
 CXX_SOURCES = $(shell find benchmarks csrc tests -name '*.cc' -o -name '*.h' -o -name '*.c')
 BUILD_REQUIREMENTS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+EXAMPLES_REQUIREMENTS := import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; print(*p["dependencies"], *p["optional-dependencies"]["examples"], sep="\n")
 
 export PATH := $(abspath $(BIN)):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 export ORT_COREML_ZOO_PYTHON ?= $(abspath $(TORCH_VENV))/bin/python
 
-.PHONY: demo test operators fuzz lint zoo bench build
+.PHONY: demo examples test operators fuzz lint zoo bench build
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-zoo build
@@ -34,6 +37,7 @@ zoo: $(VENV)/.with-test $(TORCH_VENV)/.ready build
 # OpenVINO comes without its dependencies, one of which sends telemetry.
 bench: $(VENV)/.with-bench $(TORCH_VENV)/.ready build
 	$(BIN)/pip install --quiet --no-deps openvino
+	$(BIN)/python -m benchmarks $(ARGS)
 
 operators: $(VENV)/.with-test build
 	ORT_COREML_WRITE_DOCS=1 $(BIN)/pytest -s tests/conformance/test_node_cases.py
@@ -41,8 +45,8 @@ operators: $(VENV)/.with-test build
 fuzz: $(VENV)/.with-test build
 	ORT_COREML_GRAPHS=$(or $(GRAPHS),20000) $(BIN)/pytest -s tests/generated/test_generated_graphs.py
 
-bench: $(VENV)/.with-zoo $(TORCH_VENV)/.ready build
-	$(BIN)/python -m benchmarks $(ARGS)
+examples: $(EXAMPLES_VENV)/.ready build
+	PYTHONPATH=$(abspath python) $(EXAMPLES_VENV)/bin/pytest -m examples tests/examples
 
 build: $(VENV)/.ready
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -61,4 +65,10 @@ $(VENV)/.with-%: $(VENV)/.ready | build
 $(TORCH_VENV)/.ready:
 	$(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_VENV)/bin/pip install --quiet torch==2.13.0 transformers onnx onnxscript
+	touch $@
+
+$(EXAMPLES_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(EXAMPLES_VENV)
+	$(EXAMPLES_VENV)/bin/python -c '$(EXAMPLES_REQUIREMENTS)' > $(EXAMPLES_VENV)/requirements.txt
+	$(EXAMPLES_VENV)/bin/pip install --quiet --requirement $(EXAMPLES_VENV)/requirements.txt
 	touch $@
