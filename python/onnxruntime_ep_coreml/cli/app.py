@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import typer
 
 from ..coreml.status import CoreMLWarning
-from . import bench, cache, compile, doctor, explain, export, profile, selftest, verify
+from . import bench, cache, compile, doctor, explain, export, profile, run, selftest, verify
 from .flags import rejoin_sizes
 from .terminal import BadInputError, Status, one_line, say
 
@@ -29,6 +29,7 @@ app.command()(profile.profile)
 app.command()(export.export)
 app.command("compile")(compile.compile_ahead)
 app.command()(cache.cache)
+app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(doctor.doctor)
 app.command()(selftest.selftest)
 
