@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnxruntime as ort
 
@@ -27,14 +28,14 @@ def open_session(model: Path | bytes, threads: int, provider: object) -> ort.Inf
     return ort.InferenceSession(model, settings, [provider], enable_fallback=0)
 
 
-def open_ours(model: Path | bytes, threads: int, **options: str) -> ort.InferenceSession:
+def open_ours(model: Path | bytes, threads: int, **options: Any) -> ort.InferenceSession:
     session = open_session(model, threads, coreml.provider(**{"Backend": "CPU"} | options))
     if not coreml.report(session).partitions:
         raise RuntimeError("The provider took no node.")
     return session
 
 
-def ours(model: Path, _: Feed, threads: int, **options: str) -> Run:
+def ours(model: Path, _: Feed, threads: int, **options: Any) -> Run:
     return partial(open_ours(model, threads, **options).run, None)
 
 
