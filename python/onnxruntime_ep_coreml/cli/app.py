@@ -19,8 +19,9 @@ app = typer.Typer(
     help="See, check and ship what the Core ML provider does with an ONNX model.",
     epilog="Example: ort-coreml explain model.onnx",
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command()(explain.explain)
 app.command()(verify.verify)

@@ -87,7 +87,7 @@ class _Search:
 
     def _name(self, index: int) -> str:
         node = self._nodes[index]
-        return node.name or next(filter(None, node.output))
+        return str(node.name or next(filter(None, node.output)))
 
     def _cut_after(self, index: int) -> bytes:
         whole = self._workload.model.proto

@@ -42,7 +42,7 @@ def explain(
     is_fixed = all(each.is_fixed for each in request.model.required)
     workload = request.workload() if shape or dim or value or inputs or (html and is_fixed) else None
     with progress(f"Reading {path.name}") as show:
-        result = explain_model(path, shapes=workload and workload.shapes, options=options)
+        result = explain_model(path, shapes=workload.shapes if workload else None, options=options)
         costs = None
         # Only a run tells the shapes of a later partition.
         if workload and (html or any(partition.core_ml is None for partition in result.partitions)):

@@ -16,8 +16,6 @@ from .terminal import BadInputError
 
 Shape = tuple[int, ...]
 
-_INPUTS = "Inputs"
-
 ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file.", show_default=False)]
 ShapeFlag = Annotated[
     list[str] | None,
@@ -25,12 +23,11 @@ ShapeFlag = Annotated[
         "--shape",
         metavar="NAME=1x128",
         help="An input's shape. Inputs that share its named sizes follow. Repeatable.",
-        rich_help_panel=_INPUTS,
     ),
 ]
 DimFlag = Annotated[
     list[str] | None,
-    typer.Option("--dim", metavar="NAME=SIZE", help="A named size. Repeatable.", rich_help_panel=_INPUTS),
+    typer.Option("--dim", metavar="NAME=SIZE", help="A named size. Repeatable."),
 ]
 ValueFlag = Annotated[
     list[str] | None,
@@ -38,7 +35,6 @@ ValueFlag = Annotated[
         "--value",
         metavar="NAME=1,2",
         help="An input's elements, or one number to fill it with. Repeatable.",
-        rich_help_panel=_INPUTS,
     ),
 ]
 InputsFlag = Annotated[
@@ -48,12 +44,9 @@ InputsFlag = Annotated[
         "-i",
         metavar="PATH",
         help="Real inputs: an .npz or .npy file, or an ONNX test-data folder.",
-        rich_help_panel=_INPUTS,
     ),
 ]
-SeedFlag = Annotated[
-    int, typer.Option("--seed", min=0, help="For the inputs that are made up.", rich_help_panel=_INPUTS)
-]
+SeedFlag = Annotated[int, typer.Option("--seed", min=0, help="For the inputs that are made up.")]
 OptionFlag = Annotated[
     list[str] | None,
     typer.Option("--option", metavar="KEY=VALUE", help="A provider option; `doctor` lists them. Repeatable."),

@@ -18,7 +18,7 @@ from .terminal import duration
 
 _COLOURS = ("#2f6fb3", "#23856d", "#7a56b0", "#a8497f", "#4f7f26", "#1c7f99")
 _LEFT_COLOUR = "#b45309"
-_MAX_SCOPES = 4  # the depth of a name such as /encoder/layer.0/attention/self/MatMul
+_MAX_SCOPES = 8  # a name such as /encoder/layer.0/attention/MatMul has three
 _MAX_LABEL = 60
 
 
@@ -98,15 +98,20 @@ def _treemap(parts: list[Part], timed: bool) -> str:
         labels=[_label(path[-1]) for path in weights],
         values=[own.get(path, 0) for path in weights],
         text=[duration(weight) if timed else counted(int(weight), "node") for weight in weights.values()],
-        marker={"colors": [colours[path[1]] if len(path) > 1 else "#57606a" for path in weights]},
+        marker={
+            "colors": [colours[path[1]] if len(path) > 1 else "#57606a" for path in weights],
+            "line": {"color": "white", "width": 0.5},
+        },
         textfont={"color": "white"},
         hoverinfo="label+text+percent root",
-        maxdepth=5,
+        maxdepth=7,
+        tiling={"pad": 0},
     )
     layout = {
         "margin": {"t": 24, "l": 0, "r": 0, "b": 0},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "template": "none",
+        "uniformtext": {"minsize": 11, "mode": "hide"},
     }
     figure = go.Figure(treemap, layout)
     return str(figure.to_html({"displayModeBar": False}, full_html=False, default_height=480, div_id="map"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 
 from .flags import Shape, match_name, read_sizes, shape_text, split_named
@@ -47,7 +47,8 @@ def read_choices(model: ModelFile, shapes: Iterable[str] | None, dims: Iterable[
             raise BadInputError("--dim takes one name and one number, as in --dim batch=1.")
         dims_of.setdefault(match_name(name, named, "named size", "--dim"), []).append(sizes[0])
 
-    counts = {len(values): name for name, values in (*shapes_of.items(), *dims_of.items()) if len(values) > 1}
+    given: dict[str, Sized] = {**shapes_of, **dims_of}
+    counts = {len(values): name for name, values in given.items() if len(values) > 1}
     if len(counts) > 1:
         found = " and ".join(f"{name} has {count}" for count, name in counts.items())
         raise BadInputError(f"Give each name one size, or equally many: {found}.")

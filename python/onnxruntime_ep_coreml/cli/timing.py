@@ -30,6 +30,11 @@ class Latency:
     p99: float
     runs: int
 
+    @classmethod
+    def of(cls, samples: list[float]) -> Latency:
+        median, p90, p99 = np.percentile(samples, [50, 90, 99]).tolist()
+        return cls(median, p90, p99, len(samples))
+
 
 @dataclass(frozen=True)
 class Startup:
@@ -59,7 +64,7 @@ class Stopwatch:
             count = len(range(turn, self.runs, turns)) if self.runs else None
             for session, own in zip(sessions, samples, strict=True):
                 own += self._take_turn(session, count)
-        return [Latency(*map(float, np.percentile(own, [50, 90, 99])), runs=len(own)) for own in samples]
+        return list(map(Latency.of, samples))
 
     def _take_turn(self, session: ort.InferenceSession, count: int | None) -> list[float]:
         samples: list[float] = []
