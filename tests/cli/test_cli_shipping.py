@@ -32,7 +32,7 @@ def test_several_shapes_become_functions(cli, encoder):
 
 def test_a_value_that_decides_a_shape_is_fixed_by_its_flag(cli, save):
     model = save("(float[12] x, int64[2] to) => (float[A,B] y) { r = Reshape(x, to) y = Softmax(r) }")
-    cli("export", model).assert_error(3, "to", "--value")
+    cli("export", model).assert_error(2, "input to", "--value")
     (function,) = cli("export", model, "--value", "to=3,4", "--json").json["functions"]
     assert function["outputs"][0]["shape"] == [3, 4]
 

@@ -60,10 +60,10 @@ def test_the_node_that_overflows_is_found(cli, save):
     assert cli("verify", model, "--shape", "4x8", *FP16, "--no-search", "--json").json["error"] is None
 
 
-def test_a_value_that_hides_the_fault_does_not_mislead(cli, save):
-    """Against the mask's size, the sum in the middle looks right."""
+def test_a_mask_does_not_hide_the_fault(cli, save):
+    """Against the mask's size, the masked scores look right."""
     nodes = """up = Add({x}, big) u = MatMul(up, w) [cancel] d = Sub(u, big) a = Neg(d) b = Add(a, mask)
-        c = Neg(b) e = Neg(c) f = Abs(e) g = Neg(f) {y} = Softmax(g)"""
+        {y} = Softmax(b)"""
     mask = np.array([0] * 7 + [-1e4], np.float32)
     model = save(chain(2, 1, nodes), initializers=IDENTITY | {"big": np.float32(8000), "mask": mask})
     assert (

@@ -23,16 +23,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command()(explain.explain)
-app.command()(verify.verify)
-app.command()(bench.bench)
-app.command()(profile.profile)
+app.command(short_help="Show the partitions, and why each boundary exists.")(explain.explain)
+app.command(short_help="Compare results with ONNX Runtime's, as in fp16.")(verify.verify)
+app.command(short_help="Time the provider beside ONNX Runtime, or tune its options.")(bench.bench)
+app.command(short_help="Show which nodes cost most.")(profile.profile)
 app.command()(export.export)
-app.command("compile")(compile.compile_ahead)
+app.command("compile", short_help="Fill the cache ahead of time.")(compile.compile_ahead)
 app.command()(cache.cache)
 app.command(context_settings=run.SETTINGS)(run.run)
-app.command()(doctor.doctor)
-app.command()(selftest.selftest)
+app.command(short_help="Show versions, devices, and which options work here.")(doctor.doctor)
+app.command(short_help="Check every op on each compute unit.")(selftest.selftest)
 
 # ONNX Runtime's codes for a model or an input that it refuses.
 _REFUSED = re.compile(

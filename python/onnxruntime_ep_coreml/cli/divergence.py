@@ -18,6 +18,7 @@ from .model_file import bodies
 from .workload import Workload, open_session, session_settings
 
 _LARGEST_HALF = 65504
+_MASKED = -5000  # exporters mask attention scores by adding -10000 or less
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,14 @@ def _reads(node: onnx.NodeProto) -> set[str]:
 def _largest(values: list[Any]) -> float | None:
     floats = [value for value in values if isinstance(value, np.ndarray) and value.dtype.kind == "f"]
     return max((float(np.abs(each[np.isfinite(each)]).max(initial=0)) for each in floats), default=None)
+
+
+def _unmasked_error(actual: Any, expected: Any) -> float:
+    """Beside a masked score, any error in the others would look small."""
+    if isinstance(expected, np.ndarray) and expected.dtype.kind == "f" and actual.shape == expected.shape:
+        masked = (actual < _MASKED) & (expected < _MASKED)
+        actual, expected = actual[~masked], expected[~masked]
+    return error_of(actual, expected)
 
 
 class _Search:
@@ -120,7 +129,7 @@ class _Search:
         except Exception:  # a value that cannot be an output, such as one of 4 bits
             return _Probe(agrees=True)
         try:
-            error = error_of(self._run(model, self._options), expected)
+            error = max(map(_unmasked_error, self._run(model, self._options), expected))
         except Exception as failure:
             return _Probe(False, None, str(failure), _largest(expected))
         return _Probe(error <= self._tolerance, error, None, _largest(expected))

@@ -9,7 +9,7 @@ import typer
 
 from .._export import export as export_package
 from . import flags
-from .terminal import progress, say, show_json
+from .terminal import BadInputError, progress, say, show_json
 from .workload import Request
 
 
@@ -46,7 +46,14 @@ def export(
     fixed = {name: feeds[name] for name in request.values}
     path = request.model.path
     with progress(f"Exporting {path.name}"):
-        result = export_package(path, output or f"{path.stem}.mlpackage", variants, values=fixed, **options)
+        try:
+            result = export_package(
+                path, output or f"{path.stem}.mlpackage", variants, values=fixed, **options
+            )
+        except ValueError as error:
+            if not str(error).endswith("a value."):
+                raise
+            raise BadInputError(f"{str(error).rstrip('.')}, as in --value NAME=3,4.") from error
     if as_json:
         show_json(result.to_dict())
     else:
