@@ -27,13 +27,6 @@ void add_output(const Op& op, int64_t channels, mil::OutputTypes& out) {
   out.add(DType::fp32, shape);
 }
 
-// Each channel `times` times in a row.
-Value repeat_channels(Value x, int64_t times) {
-  Shape shape = x.shape();
-  shape.back() *= times;
-  return times == 1 ? x : mil::reshape(mil::tile(mil::reshape(x, {x.count(), 1}), {1, times}), shape);
-}
-
 // Puts `dilation - 1` zeros between the taps of each spatial axis.
 Value dilate(Value weight, const Ints& dilations) {
   for (size_t i = 0; i < dilations.size(); ++i) {
@@ -91,14 +84,23 @@ void detail::conv_last_type(const Op& op, mil::OutputTypes& out) {
   add_output(op, op[kWeight].dim(op.is(depthwise_last) ? -1 : 0), out);
 }
 void detail::pool_last_type(const Op& op, mil::OutputTypes& out) { add_output(op, op[0].dim(-1), out); }
-void detail::group_norm_last_type(const Op& op, mil::OutputTypes& out) {
-  out.add(DType::fp32, op[0].shape());
+void detail::moments_last_type(const Op& op, mil::OutputTypes& out) {
+  Shape shape = op[0].shape();
+  std::fill(shape.begin() + 1, shape.end() - 1, 1);
+  out.add(DType::fp32, shape);
+  out.add(DType::fp32, shape);
 }
 
 Window window_of(const Op& op) { return {op, input_sizes(op), output_sizes(op), kernel_sizes(op)}; }
 
 Value to_channels_last(Value x) { return mil::move_axis(x, 1, -1); }
 Value to_channels_first(Value x) { return mil::move_axis(x, -1, 1); }
+
+Value repeat_channels(Value x, int64_t times) {
+  Shape shape = x.shape();
+  shape.back() *= times;
+  return times == 1 ? x : mil::reshape(mil::tile(mil::reshape(x, {x.count(), 1}), {1, times}), shape);
+}
 
 Value convolve_last(Value x, Value weight, Value bias, const Ints& strides, const Ints& pad,
                     const Ints& dilations, int64_t groups) {

@@ -11,7 +11,7 @@ namespace coreml_ep::cpu {
 namespace detail {
 void conv_last_type(const Op& op, mil::OutputTypes& out);
 void pool_last_type(const Op& op, mil::OutputTypes& out);
-void group_norm_last_type(const Op& op, mil::OutputTypes& out);
+void moments_last_type(const Op& op, mil::OutputTypes& out);
 inline constexpr std::string_view kConvNames =
     "x weight bias? scale? residual? activation alpha beta strides pad dilations groups";
 }  // namespace detail
@@ -33,15 +33,18 @@ inline constexpr mil::Def<Value(Value x, Ints kernel_sizes, Ints strides, Ints p
               "x kernel_sizes strides pad average exclude_padding_from_average",
               {mil::Domain::floats, detail::pool_last_type}};
 
-// Standardises each group of adjacent channels over all positions.
-inline constexpr mil::Def<Value(Value x, int64_t groups, double epsilon)> group_norm_last{
-    "group_norm_last", "x groups epsilon", {mil::Domain::floats, detail::group_norm_last_type}};
+// For each channel, the mean and 1 / sqrt(variance + epsilon) of its group of adjacent channels over all
+// positions. Both have the shape [N, 1..., C].
+inline constexpr mil::Def<Values(Value x, int64_t groups, double epsilon)> moments_last{
+    "moments_last", "x groups epsilon", {mil::Domain::floats, detail::moments_last_type}};
 
 Window window_of(const Op& op);  // for the convolutions and the pool
 
 // These only rename axes if no element moves, and each undoes the other.
 Value to_channels_last(Value x);
 Value to_channels_first(Value x);
+
+Value repeat_channels(Value x, int64_t times);  // each one several times in a row
 
 // MIL's conv and conv_transpose for an `x` and a result with their channels last.
 Value convolve_last(Value x, Value weight, Value bias, const Ints& strides, const Ints& pad,

@@ -1,4 +1,4 @@
-// The steps for depthwise convolution, pooling and group normalisation with channels last.
+// The steps for depthwise convolution, pooling and the moments of normalisations with channels last.
 #include "cpu/kernels/channelwise.h"
 
 #include <cmath>
@@ -70,76 +70,64 @@ Step pool(const Op& op) {
   return {.run = run, .flops = w.taps() * op.output().count()};
 }
 
-// Moments are taken over pieces that stay in cache and then merged, so the input is read from memory twice.
-struct GroupNorm {
-  int64_t batch, positions, channels, groups, length, pieces;
+// Moments are taken over pieces that stay in cache and then merged, so the input is fetched once.
+struct Moments {
+  static constexpr int64_t kLength = 128;  // positions in a piece
+  int64_t batch, positions, channels, groups;
   double epsilon;
 
-  int64_t rows(int64_t piece) const { return std::min(length, positions - piece * length); }
+  int64_t pieces() const { return ceil_div(positions, kLength); }
+  int64_t rows(int64_t piece) const { return std::min(kLength, positions - piece * kLength); }
 
-  // From each piece's means and sums of squares to each channel's mean and factor, in the first piece's
-  // place.
-  void merge(float* moments) const {
-    const int64_t size = channels / groups;
+  // `partial` holds each piece's means and sums of squares.
+  void merge(const float* partial, float* means, float* factors) const {
     auto* sums = reinterpret_cast<double*>(thread_scratch(2 * channels * sizeof(double)));
     double* squares = sums + channels;
     std::fill_n(sums, 2 * channels, 0.0);
-    for (int64_t piece = 0; piece < pieces; ++piece) {
-      const float* means = moments + piece * 2 * channels;
+    for (int64_t piece = 0; piece < pieces(); ++piece, partial += 2 * channels) {
       const auto weight = static_cast<double>(rows(piece));
       for (int64_t c = 0; c < channels; ++c) {
-        sums[c] += weight * means[c];
-        squares[c] += weight * means[c] * means[c] + means[channels + c];
+        sums[c] += weight * partial[c];
+        squares[c] += weight * partial[c] * partial[c] + partial[channels + c];
       }
     }
-    const auto count = static_cast<double>(positions * size);
+    const int64_t size = channels / groups;
+    const auto mean_of = [&](const double* x) {
+      return std::accumulate(x, x + size, 0.0) / static_cast<double>(positions * size);
+    };
     for (int64_t first = 0; first < channels; first += size) {
-      const double mean = std::accumulate(sums + first, sums + first + size, 0.0) / count;
-      const double variance =
-          std::accumulate(squares + first, squares + first + size, 0.0) / count - mean * mean;
-      std::fill_n(moments + first, size, static_cast<float>(mean));
-      std::fill_n(moments + channels + first, size,
-                  static_cast<float>(1 / std::sqrt(std::max(variance, 0.0) + epsilon)));
+      const double mean = mean_of(sums + first),
+                   variance = std::max(mean_of(squares + first) - mean * mean, 0.0);
+      std::fill_n(means + first, size, static_cast<float>(mean));
+      std::fill_n(factors + first, size, static_cast<float>(1 / std::sqrt(variance + epsilon)));
     }
   }
 
   void operator()(const Call& call) const {
-    const ChannelwiseKernels& vector = kernels<ChannelwiseKernels>();
-    const auto moments = [&](int64_t index) {
-      return reinterpret_cast<float*>(call.scratch) + index * 2 * channels;
-    };
-    const auto each_piece = [&](const auto& body) {
-      call.threads.for_ranges(batch * pieces, 2 * rows(0) * channels, [&](int64_t begin, int64_t end) {
-        for (int64_t i = begin; i < end; ++i)
-          body(i, (i / pieces * positions + i % pieces * length) * channels);
-      });
-    };
-    each_piece([&](int64_t i, int64_t offset) {
-      vector.moments(call.in(0) + offset, rows(i % pieces), channels, moments(i), moments(i) + channels);
+    const auto partial = [&](int64_t i) { return reinterpret_cast<float*>(call.scratch) + i * 2 * channels; };
+    call.threads.for_ranges(batch * pieces(), 2 * rows(0) * channels, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t piece = i % pieces(), position = i / pieces() * positions + piece * kLength;
+        kernels<ChannelwiseKernels>().moments(call.in(0) + position * channels, rows(piece), channels,
+                                              partial(i), partial(i) + channels);
+      }
     });
-    for (int64_t image = 0; image < batch; ++image) merge(moments(image * pieces));
-    each_piece([&](int64_t i, int64_t offset) {
-      const float* merged = moments(i / pieces * pieces);
-      vector.standardise(call.in(0) + offset, rows(i % pieces), channels, merged, merged + channels,
-                         call.out() + offset);
-    });
+    for (int64_t image = 0; image < batch; ++image) {
+      merge(partial(image * pieces()), call.out(0) + image * channels, call.out(1) + image * channels);
+    }
   }
 };
 
-Step group_norm(const Op& op) {
-  constexpr int64_t kLength = 128;
-  const int64_t batch = op[0].dim(0), channels = op[0].dim(-1), positions = op[0].count() / batch / channels;
-  const GroupNorm norm{batch,
-                       positions,
-                       channels,
-                       op.integer("groups"),
-                       kLength,
-                       ceil_div(positions, kLength),
-                       op.param("epsilon").real};
-  return {.run = norm, .scratch_bytes = batch * norm.pieces * 2 * channels * sizeof(float), .overwrite = 1};
+Step moments(const Op& op) {
+  const int64_t batch = op[0].dim(0), channels = op[0].dim(-1);
+  const Moments run{batch, op[0].count() / batch / channels, channels, op.integer("groups"),
+                    op.param("epsilon").real};
+  return {.run = run,
+          .scratch_bytes = batch * run.pieces() * 2 * channels * sizeof(float),
+          .flops = 3 * op[0].count()};
 }
 
-const Kernels kKernels{{&depthwise_last, depthwise}, {&pool_last, pool}, {&group_norm_last, group_norm}};
+const Kernels kKernels{{&depthwise_last, depthwise}, {&pool_last, pool}, {&moments_last, moments}};
 
 }  // namespace
 }  // namespace coreml_ep::cpu

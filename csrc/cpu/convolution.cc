@@ -1,6 +1,7 @@
 // Dense and grouped convolution with channels last, as a matrix product that has one row for each output
 // position. Rows are not copied: a table points at the input under each tap, or at zeros for padding.
 #include "cpu/channels_last.h"
+#include "cpu/narrow.h"
 #include "cpu/winograd.h"
 
 namespace coreml_ep::cpu {
@@ -22,8 +23,11 @@ class Direct {
         k_(inputs_ / groups_ * w_.taps()),
         span_(groups_ == 1 && w_.width.dilation == 1 && inputs_ < kShortRun ? w_.width.kernel : 1),
         runs_(w_.taps() / span_),
+        fold_(fold_for(k_ / runs_, n_)),
         pointwise_(w_.depth.is_identity() && w_.height.is_identity() && w_.width.is_identity()) {
-    if (op[kWeight].constant()) weight_ = pack_constant(op[kWeight].constant(), true, k_, n_, w_.taps());
+    if (const mil::ConstantRef& constant = op[kWeight].constant()) {
+      weight_ = fold_ == 1 ? pack_constant(constant, true, k_, n_, w_.taps()) : fold_constant(*constant);
+    }
   }
 
   Step step() const {
@@ -35,7 +39,9 @@ class Direct {
   }
 
   void operator()(const Call& call) const {
-    const float* weight = weight_ ? weight_.get() : pack_weight(call);
+    auto* scratch = reinterpret_cast<float*>(call.scratch);
+    if (!weight_) pack_weight(call.in(kWeight), scratch);
+    const float* weight = weight_ ? weight_.get() : scratch;
     const int64_t overlap = std::min(w_.taps(), 2 * w_.height.stride * w_.width.stride);
     const int threads = call.threads.count();
     const Blocking blocks(m_, n_, k_, inputs_ * overlap, groups_ == 1 || m_ > 256 ? threads : 1);
@@ -47,17 +53,31 @@ class Direct {
   }
 
  private:
-  const float* pack_weight(const Call& call) const {
-    auto* packed = reinterpret_cast<float*>(call.scratch);
-    for (int64_t g = 0; g < groups_; ++g) {
-      pack_filters(call.in(kWeight) + g * n_ * k_, w_.taps(), k_, n_, packed + g * packed_size(k_, n_));
+  void pack_weight(const float* raw, float* packed) const {
+    for (int64_t g = 0; g < groups_; ++g, raw += n_ * k_, packed += packed_size(k_, n_)) {
+      pack_filters(raw, w_.taps(), k_, n_, packed);
+      fold_packed(packed, k_, n_, fold_);
     }
-    return packed;
+  }
+
+  PackedWeight fold_constant(mil::Constant& constant) const {
+    const int64_t key[] = {fold_, w_.taps(), k_, n_};
+    return constant.form<float>(mil::hash_bytes(key, sizeof(key)), [&] {
+      auto packed = allocate_weight(groups_ * packed_size(k_, n_));
+      pack_weight(reinterpret_cast<const float*>(constant.bytes().get()), packed.get());
+      return packed;
+    });
   }
 
   void compute(const Call& call, const float* weight, const Block& block, Range groups) const {
     const Epilogue epilogue = epilogue_(call, outputs_);
-    Gemm gemm{.m = block.rows, .n = n_, .k = k_, .a_stride = inputs_, .c_stride = outputs_, .streamed = true};
+    Gemm gemm{.m = block.rows,
+              .n = n_,
+              .k = k_,
+              .a_stride = inputs_,
+              .c_stride = outputs_,
+              .fold = fold_,
+              .streamed = true};
     if (!pointwise_) {
       gemm.runs = find_runs(call.in(kInput), block);
       gemm.taps = runs_;
@@ -124,6 +144,7 @@ class Direct {
   int64_t groups_, inputs_, outputs_;
   int64_t m_, n_, k_;    // of one group's product
   int64_t span_, runs_;  // taps in a run, and runs in a row
+  int64_t fold_;
   bool pointwise_;
   PackedWeight weight_;
 };

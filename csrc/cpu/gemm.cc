@@ -4,6 +4,7 @@
 
 #include "cpu/isa.h"
 #include "cpu/kernels/gemm.h"
+#include "cpu/narrow.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -155,6 +156,7 @@ void Epilogue::afterwards(float* result, int64_t stride, int64_t rows, int64_t c
 
 void multiply(const Gemm& g, const Block& block) {
   if (block.rows == 0) return;
+  if (g.fold > 1) return multiply_folded(g, block);
   const GemmKernels& kernel = table();
   const int64_t end = block.column + block.columns;
   // A single tile uses nothing twice, so it reads each panel from end to end.

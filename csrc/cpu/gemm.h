@@ -55,6 +55,7 @@ struct Gemm {
   // runs[t * m + i] + run_offset.
   const float* const* runs = nullptr;
   int64_t taps = 1, run_offset = 0;
+  int64_t fold = 1;       // see narrow.h
   bool streamed = false;  // b is probably not in this core's cache, so it is fetched ahead of its use
 };
 

@@ -32,7 +32,31 @@ Ints moved_list(Ints list, int64_t each = 1) {
   return list;
 }
 
+// A convolution of joined channels is the sum of one for each part. That saves the copy, and costs a pass
+// over the result for each further part, so it suits results that are much smaller than the input.
+Value convolve_parts(const Op& op, Inputs in) {
+  constexpr int64_t kWorthSplitting = 128 << 10;  // floats; a smaller copy stays in cache
+  const Op* joined = is_turned(in[0]) ? (*in[0].producer())[0].from(mil::concat) : nullptr;
+  if (!joined || joined->integer("axis") != in[0].rank() - 1 || op[0].uses() != 1 ||
+      op.integer("groups") != 1)
+    return {};
+  const bool tiled = in[1].count() > in[1].dim(0) * in[1].dim(1) && mil::product(op.ints("strides")) == 1;
+  const int64_t passes = std::ssize(joined->inputs) - 1;
+  if (tiled || in[0].count() < std::max(kWorthSplitting, 2 * passes * op.output().count())) return {};
+  Value sum;
+  int64_t first = 0;
+  for (const Value part : joined->inputs) {
+    const Value y =
+        convolve_last(part, mil::slice(in[1], 1, first, first + part.dim(-1)), sum ? Value() : in[2],
+                      op.ints("strides"), op.ints("pad"), op.ints("dilations"), 1);
+    sum = sum ? sum + y : y;
+    first += part.dim(-1);
+  }
+  return to_channels_first(sum);
+}
+
 Value convolution(const Op& op, Inputs in) {
+  if (const Value sum = op.is(mil::conv) ? convolve_parts(op, in) : Value()) return sum;
   const int64_t groups = op.integer("groups");
   const bool thin = in[0].dim(1) == groups && op.output().dim(1) < kFewChannels && !is_turned(in[0]);
   if ((thin && op.is(mil::conv)) || in[0].count() == 0) return {};
@@ -82,15 +106,33 @@ Value upsample(const Op& op, Value x) {
   return to_channels_first(mil::reshape(tiled, moved_list(op.output().shape())));
 }
 
-// Instance and group normalisation are layer normalisation over a view [N, groups, ...].
+// The turned tensor that `x` is, or of which it is a view [N, groups of channels, ...]; or null.
+Value grouped(Value x) {
+  const Op* view = x.from(mil::reshape);
+  const Value source = view ? (*view)[0] : x;
+  return is_turned(source) && x.rank() > 2 && x.dim(0) == source.dim(0) && source.dim(1) % x.dim(1) == 0
+             ? source
+             : Value();
+}
+
+// Instance and group normalisation. All but the moments is left to a chain of elementwise ops.
 Value normalisation(const Op& op, Inputs in) {
-  const Op* view = in[0].from(mil::reshape);
-  const Value x = view ? (*view)[0] : in[0];
-  if (!is_turned(x) || in[1] || in[2] || op.ints("axes")[0] != 2) return {};
+  const Value source = grouped(in[0]);
+  if (!source || in[1] || in[2] || op.ints("axes")[0] != 2) return {};
+  const Value x = to_channels_last(source);
+  const Values moments = moments_last(x, in[0].dim(1), op.param("epsilon").real);
+  return mil::reshape(to_channels_first((x - moments[0]) * moments[1]), in[0].shape());
+}
+
+// Arithmetic between such a view and one value for each group.
+Value by_group(const Op& op, Inputs in) {
+  const Value source = in.size() == 2 ? grouped(in[0]) : Value();
+  if (!source || op.output().shape() != in[0].shape()) return {};
   const int64_t groups = in[0].dim(1);
-  if (in[0].dim(0) != x.dim(0) || x.dim(1) % groups != 0) return {};
-  const Value y = group_norm_last(to_channels_last(x), groups, op.param("epsilon").real);
-  return mil::reshape(to_channels_first(y), in[0].shape());
+  if (in[1].count() != groups || mil::with_rank(in[1], in[0].rank()).dim(1) != groups) return {};
+  const Value by_channel = repeat_channels(mil::reshape(in[1], {groups}), source.dim(1) / groups);
+  return mil::reshape(to_channels_first(mil::emit_like(op, Values{to_channels_last(source), by_channel})[0]),
+                      in[0].shape());
 }
 
 bool is_reduction(const Op& op) {
@@ -139,7 +181,7 @@ Value rewritten(const Op& op, Inputs in) {
   if (is_convolution(op)) return convolution(op, in);
   if (op.is(mil::max_pool) || op.is(mil::avg_pool)) return pool(op, in[0]);
   if (op.is(mil::layer_norm)) return normalisation(op, in);
-  if (std::ranges::none_of(in, is_turned)) return {};
+  if (std::ranges::none_of(in, is_turned)) return mil::is_elementwise(op) ? by_group(op, in) : Value();
   if (mil::is_elementwise(op)) return elementwise(op, in);
   if (op.is(mil::concat)) return concat(op, in);
   return is_turned(in[0]) ? follow(op, in) : Value();

@@ -10,6 +10,7 @@
 #include "cpu/isa.h"
 #include "cpu/kernels/gemm.h"
 #include "cpu/kernels/winograd.h"
+#include "cpu/narrow.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -78,7 +79,7 @@ struct TileAxis {
 struct Tiling {
   const Bilinear* algorithm;
   bool square;
-  int64_t images, inputs, outputs;
+  int64_t images, inputs, outputs, fold;
   TileAxis down, across;
 
   Tiling(const Op& op, const Window& w, const Bilinear& algorithm)
@@ -87,6 +88,7 @@ struct Tiling {
         images(op[kInput].dim(0) * w.depth.in),
         inputs(op[kInput].dim(-1)),
         outputs(op[kWeight].dim(0)),
+        fold(fold_for(inputs, outputs)),
         down{w.height, square ? algorithm.outputs : 1},
         across{w.width, algorithm.outputs} {}
 
@@ -95,8 +97,8 @@ struct Tiling {
   // In multiply-adds.
   int64_t tile_cost() const {
     const int64_t transforms = square ? 0 : algorithm->inputs * inputs + algorithm->outputs * outputs;
-    return planes() *
-           (packed_size(inputs, outputs) + transforms + (square ? 2 : 1) * kMoveCost * (inputs + outputs));
+    return planes() * (folded_size(inputs, outputs, fold) + transforms +
+                       (square ? 2 : 1) * kMoveCost * (inputs + outputs));
   }
   int64_t cost() const {
     return tiles() * tile_cost() + kFetchCost * planes() * packed_size(inputs, outputs);
@@ -131,6 +133,8 @@ PackedWeight transform_weight(const Tiling& t, const mil::ConstantRef& constant)
       Mix{matrix.data(), taps, t.planes(), taps}(panel.get(), floats, floats, weight.get() + first * t.inputs,
                                                  size);
     }
+    for (int64_t p = 0; p < t.planes(); ++p)
+      fold_packed(weight.get() + p * size, t.inputs, t.outputs, t.fold);
     return weight;
   });
 }
@@ -203,6 +207,7 @@ class Winograd {
             .b = weight_.get() + plane * packed_size(t_.inputs, t_.outputs),
             .c = out,
             .c_stride = out_stride_,
+            .fold = t_.fold,
             .streamed = true};
   }
 
@@ -288,7 +293,8 @@ std::optional<Step> winograd(const Op& op) {
   const Window w = window_of(op);
   const int64_t positions = op[kInput].dim(0) * w.out_count();
   // A further form of the weight costs memory, so the gain must be clear.
-  int64_t least = (positions + kFetchCost) * packed_size(w.taps() * weight.dim(1), weight.dim(0)) * 7 / 8;
+  const int64_t tap_cost = folded_size(weight.dim(1), weight.dim(0), fold_for(weight.dim(1), weight.dim(0)));
+  int64_t least = (positions + kFetchCost) * w.taps() * tap_cost * 7 / 8;
   std::optional<Tiling> best;
   for (const Bilinear& algorithm : algorithms_for(w)) {
     const Tiling tiling(op, w, algorithm);

@@ -22,6 +22,8 @@ CONSTANTS = {
     "channel": np.array([1]),
     "starts": np.array([1, 2]),
     "ends": np.array([6, 8]),
+    "grouped": np.array([2, 4, -1]),
+    "four": RNG.standard_normal(4, np.float32),
     "picks": np.array([3, 0, 3]),
 }
 
@@ -47,6 +49,7 @@ CONSTANTS = {
         "b = MaxPool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(a)",
         "b = InstanceNormalization(a, gamma, gamma)",
         "b = GroupNormalization<num_groups = 4>(a, gamma, gamma)",
+        "g = Reshape(a, grouped) n = InstanceNormalization(g, four, four) s = Shape(a) b = Reshape(n, s)",
     ],
 )
 def test_only_the_edges_of_a_region_are_transposed(check, middle):
@@ -74,6 +77,21 @@ def test_only_the_edges_of_a_region_are_transposed(check, middle):
 def test_a_region_ends_in_the_models_own_layout(check, rank, rest):
     model = f"(float[2,20,31,9] x) => (float[{','.join('?' * rank)}] y) {{ a = Conv(x, w) {rest} }}"
     check(model, initializers=CONSTANTS, backends=["CPU"])
+
+
+def test_a_narrowing_convolution_reads_joined_channels_where_they_are(check):
+    model = make_model(
+        """(float[1,20,60,60] x) => (float[1,8,30,30] y) {
+            a = Conv(x, w) b = Tanh(a) joined = Concat<axis = 1>(a, b, a)
+            c = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(joined, wide, bias) y = Relu(c) }""",
+        initializers={
+            "w": CONSTANTS["w"],
+            "wide": np.random.default_rng(1).standard_normal((8, 60, 3, 3), np.float32) / 20,
+            "bias": CONSTANTS["gamma"][:8],
+        },
+    )
+    check(model, backends=["CPU"])
+    assert "concat" not in kernels_of(model)
 
 
 def test_instance_normalisation_keeps_a_small_variance_beside_a_large_mean(check):

@@ -130,6 +130,12 @@ def test_convolution_shapes(check, x, w, attributes):
     check_convolution(check, x, w, **attributes)
 
 
+@pytest.mark.parametrize("outputs", [1, 2, 3, 4, 6, 8, 12, 17, 24])
+def test_few_output_channels(check, outputs):
+    check_convolution(check, [1, 48, 23, 21], [outputs, 48, 3, 3], then="Relu(c)", pads=[1] * 4)
+    check_convolution(check, [1, 48, 37], [outputs, 48, 1], then="Sigmoid(c)")
+
+
 def test_one_weight_serves_sizes_that_want_different_algorithms(check):
     rng = np.random.default_rng(0)
     model = """(float[1,64,H,W] x) => (float[1,64,H,W] y) {

@@ -129,20 +129,11 @@ void moments(const float* x, int64_t rows, int64_t channels, float* means, float
   });
 }
 
-void standardise(const float* x, int64_t rows, int64_t channels, const float* means, const float* factors,
-                 float* out) {
-  for (int64_t row = 0; row < rows; ++row, x += channels, out += channels) {
-    for_vectors(channels, [&](int64_t c, int64_t count) COREML_EP_INLINE {
-      store((load(x + c, count) - load(means + c, count)) * load(factors + c, count), out + c, count);
-    });
-  }
-}
-
 }  // namespace
 
 template <>
 const ChannelwiseKernels& table_for<ChannelwiseKernels, kIsa>() {
-  static constexpr ChannelwiseKernels table{convolve, maximum, average, moments, standardise};
+  static constexpr ChannelwiseKernels table{convolve, maximum, average, moments};
   return table;
 }
 

@@ -27,9 +27,6 @@ struct ChannelwiseKernels {
   void (*average)(const WindowLine& line, int64_t taps);
   // Each channel's mean over `rows` positions, and its sum of squared differences from that mean.
   void (*moments)(const float* x, int64_t rows, int64_t channels, float* means, float* squares);
-  // out = (x - means) * factors
-  void (*standardise)(const float* x, int64_t rows, int64_t channels, const float* means,
-                      const float* factors, float* out);
 };
 
 }  // namespace coreml_ep::cpu

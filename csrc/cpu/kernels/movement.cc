@@ -20,11 +20,24 @@ void copy_rows(const float* from, int64_t from_stride, int64_t step, float* to, 
   }
 }
 
+// An image's three colours would leave a square mostly empty.
+void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows,
+               int64_t columns) {
+  int64_t i = 0;
+  if (rows == 3 && to_stride == 3) {
+    for (; i + kLanes <= columns; i += kLanes) {
+      hn::StoreInterleaved3(load(from + i), load(from + from_stride + i), load(from + 2 * from_stride + i),
+                            kF, to + 3 * i);
+    }
+  }
+  transpose_matrix(from + i, from_stride, to + i * to_stride, to_stride, rows, columns - i);
+}
+
 }  // namespace
 
 template <>
 const MovementKernels& table_for<MovementKernels, kIsa>() {
-  static constexpr MovementKernels kTable{copy_rows, transpose_matrix};
+  static constexpr MovementKernels kTable{copy_rows, transpose};
   return kTable;
 }
 
