@@ -95,11 +95,6 @@ void pack_filters(const float* filters, int64_t taps, int64_t k, int64_t n, floa
   }
 }
 
-std::shared_ptr<float> allocate_weight(int64_t count) {
-  const auto bytes = mil::allocate(count * sizeof(float));
-  return {bytes, reinterpret_cast<float*>(bytes.get())};
-}
-
 PackedWeight pack_constant(const mil::ConstantRef& constant, bool transposed, int64_t k, int64_t n,
                            int64_t taps) {
   const uint64_t key = mil::mix(mil::mix(mil::hash_bytes("gemm", 4) + 2 * taps + transposed, k), n);
