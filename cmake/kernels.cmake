@@ -22,6 +22,10 @@ if(CMAKE_OSX_ARCHITECTURES)
   set(processor "${CMAKE_OSX_ARCHITECTURES}")
 endif()
 
+if(processor MATCHES ";")
+  message(FATAL_ERROR "Each processor has its own kernels: build for one at a time, and join them with lipo.")
+endif()
+
 add_kernels(baseline baseline "${kernel_sources}")
 if(processor MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -maes -mpclmul)

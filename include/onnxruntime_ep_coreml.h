@@ -1,0 +1,43 @@
+// The provider for hosts without Python: its name, its option keys, and an entry point for static linking.
+// Such a host has the CPU and XNNPACK back ends. docs/platforms.md shows both ways to add the provider.
+#pragma once
+
+#include <onnxruntime_c_api.h>
+
+#define ORT_COREML_EP_NAME "CoreMLPluginExecutionProvider"
+
+// docs/options.md gives each option's values.
+#define ORT_COREML_OPTION_BACKEND "Backend"
+#define ORT_COREML_OPTION_PRECISION "Precision"
+#define ORT_COREML_OPTION_REQUIRE_STATIC_INPUT_SHAPES "RequireStaticInputShapes"
+#define ORT_COREML_OPTION_ENABLE_ON_SUBGRAPHS "EnableOnSubgraphs"
+
+// These are accepted everywhere, and have an effect where Core ML predicts.
+#define ORT_COREML_OPTION_SPECIALIZATION_STRATEGY "SpecializationStrategy"
+#define ORT_COREML_OPTION_PROFILE_COMPUTE_PLAN "ProfileComputePlan"
+#define ORT_COREML_OPTION_ALLOW_LOW_PRECISION_ACCUMULATION_ON_GPU "AllowLowPrecisionAccumulationOnGPU"
+#define ORT_COREML_OPTION_ML_COMPUTE_UNITS "MLComputeUnits"
+#define ORT_COREML_OPTION_MODEL_FORMAT "ModelFormat"
+#define ORT_COREML_OPTION_MODEL_CACHE_DIRECTORY "ModelCacheDirectory"
+#define ORT_COREML_OPTION_MODEL_CACHE_MAX_BYTES "ModelCacheMaxBytes"
+#define ORT_COREML_OPTION_TARGET "Target"
+#define ORT_COREML_OPTION_COMPILE_MODE "CompileMode"
+#define ORT_COREML_OPTION_VERIFY_FIRST_RUN "VerifyFirstRun"
+#define ORT_COREML_OPTION_CPU_FALLBACK "CPUFallback"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Adds the provider to `options` in an app that links this library, in place of
+// RegisterExecutionProviderLibrary and SessionOptionsAppendExecutionProvider_V2. `base` is OrtGetApiBase().
+// Returns NULL, or a status to release. A wrong option is reported when the session is created.
+OrtStatus* OrtCoreMLPlugin_Append(const OrtApiBase* base, OrtEnv* env, OrtSessionOptions* options,
+                                  const char* const* keys, const char* const* values, size_t count);
+
+// The kernels that the CPU back end has chosen, such as "neon_dot". NULL if ORT_COREML_MAX_ISA is invalid.
+const char* OrtCoreMLPlugin_InstructionSet(void);
+
+#ifdef __cplusplus
+}
+#endif
