@@ -1,0 +1,93 @@
+"""Hosts without Python, built with CMake against the library in the onnxruntime wheel."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+from harness import make_model, reference_outputs
+from onnxruntime_ep_coreml import _core
+
+ROOT = Path(__file__).parents[2]
+ORT_LIBRARY = next(Path(ort.__file__).with_name("capi").glob("libonnxruntime.*"))
+# The wheel has no link under the name by which programs ask for the library.
+PRELOAD = {"DYLD_INSERT_LIBRARIES" if sys.platform == "darwin" else "LD_PRELOAD": str(ORT_LIBRARY)}
+# The environment's own, even if it is not activated.
+PATH = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
+
+rng = np.random.default_rng(0)
+CNN = make_model(
+    """(float[n, 3, 16, 16] x) => (float[n, 10] y) {
+        c = Conv<pads = [1, 1, 1, 1]>(x, w)  r = Relu(c)
+        p = MaxPool<kernel_shape = [4, 4], strides = [4, 4]>(r)  f = Flatten(p)  y = Gemm(f, v) }""",
+    initializers={
+        "w": rng.standard_normal((16, 3, 3, 3), np.float32),
+        "v": rng.standard_normal((256, 10), np.float32) / 16,
+    },
+)
+
+
+def run(*command, **environment):
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | PATH | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def build():
+    """The folder in which this package was built, so that nothing is compiled twice."""
+    caches = [each for each in ROOT.glob("build/*/CMakeCache.txt") if "EP_PYTHON:BOOL=ON" in each.read_text()]
+    assert caches, "These tests need the build folder that `make build` leaves."
+    return max(caches, key=lambda each: each.with_name(".ninja_log").stat().st_mtime).parent
+
+
+@pytest.fixture(scope="module")
+def example(build, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("c example")
+    commands = (build / "compile_commands.json").read_text()
+    headers = re.search(r"-isystem (\S+) [^\n]*plugin/api\.cc", commands)[1]
+    run("cmake", "--install", build, "--prefix", folder / "prefix")
+    settings = {"CMAKE_PREFIX_PATH": folder / "prefix", "ORT_INCLUDE_DIR": headers, "ORT_LIBRARY": ORT_LIBRARY}
+    definitions = [f"-D{key}={value}" for key, value in settings.items()]
+    run("cmake", "-S", "examples/c", "-B", folder, "-G", "Ninja", *definitions, CFLAGS="-Wall -Wextra -Werror")
+    run("cmake", "--build", folder)
+    onnx.save(CNN, folder / "cnn.onnx")
+    return [folder / "run_model", folder / "cnn.onnx"]
+
+
+@pytest.mark.parametrize("chosen", ["CPU", "Auto", "XNNPACK"])
+def test_the_c_example_runs_every_node_on_the_installed_plugin(example, chosen):
+    x = (np.arange(768, dtype=np.float32) % 17 / 8 - 1).reshape(1, 3, 16, 16)
+    printed = np.array(run(*example, chosen, **PRELOAD).split(), np.float32)
+    np.testing.assert_allclose(printed, reference_outputs(CNN, [{"x": x}])[0][0][0], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("chosen", ["CoreML", "Simulator"])
+def test_core_ml_in_a_c_host_points_to_python_and_export(example, chosen):
+    result = subprocess.run([*example, chosen], env=os.environ | PRELOAD, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert re.search(f"Backend={chosen} .*Python.*ort-coreml export", result.stderr), result.stderr
+
+
+def test_the_header_names_the_provider_and_every_option():
+    header = (ROOT / "include" / "onnxruntime_ep_coreml.h").read_text()
+    assert f'ORT_COREML_EP_NAME "{_core.PROVIDER_NAME}"' in header
+    keys = re.findall(r'#define ORT_COREML_OPTION_\w+ "(\w+)"', header)
+    assert sorted(keys) == sorted(each["key"] for each in _core.option_table())
+
+
+def test_the_static_archive_serves_sessions(build):
+    run("cmake", "-B", build, f"-DORT_LIBRARY={ORT_LIBRARY}")
+    run("cmake", "--build", build, "--target", "session_server")
+    server = shlex.join(["env", *(f"{key}={value}" for key, value in PRELOAD.items()), str(build / "session_server")])
+    options = ["-p", "native.remote_runs", f"--server={server}", f"--server-isa={_core.instruction_set()}"]
+    tests = "tests/builders/test_pooling_builders.py"
+    output = run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options, tests)
+    assert int(re.search(r"(\d+) runs on", output)[1]) > 10
