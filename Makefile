@@ -7,7 +7,7 @@ TORCH_VENV := .venv-torch
 # So are the examples' libraries, which need an older tokenizers than the zoo does.
 EXAMPLES_VENV := .venv-examples
 BIN := $(VENV)/bin
-CXX_SOURCES = $(shell find benchmarks csrc tests -name '*.cc' -o -name '*.h' -o -name '*.c')
+CXX_SOURCES = $(shell find benchmarks csrc examples include tests -name '*.cc' -o -name '*.h' -o -name '*.c')
 BUILD_REQUIREMENTS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 EXAMPLES_REQUIREMENTS := import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; print(*p["dependencies"], *p["optional-dependencies"]["examples"], sep="\n")
 
@@ -15,7 +15,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 export ORT_COREML_ZOO_PYTHON ?= $(abspath $(TORCH_VENV))/bin/python
 
-.PHONY: demo examples test operators fuzz lint zoo bench build
+.PHONY: demo examples test operators fuzz lint zoo bench bench-lowering apple-ops headers cross cross-macos cross-neon build
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-zoo build
@@ -38,6 +38,29 @@ zoo: $(VENV)/.with-test $(TORCH_VENV)/.ready build
 bench: $(VENV)/.with-bench $(TORCH_VENV)/.ready build
 	$(BIN)/pip install --quiet --no-deps openvino
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-lowering: $(VENV)/.with-bench build
+	$(BIN)/pip install --quiet onnx2coreml
+	$(BIN)/python -m benchmarks.lowering
+
+# Apple's op tests take some expected values from torch, so they are captured in its environment.
+apple-ops: $(VENV)/.with-test $(TORCH_VENV)/.ready build
+	$(TORCH_VENV)/bin/pip install --quiet coremltools pillow pytest scipy
+	$(BIN)/pytest -s -m slow tests/coreml/package/test_apple_ops.py
+
+# For builds with CMake alone.
+headers: $(VENV)/.ready
+	$(BIN)/python setup.py --quiet fetch_headers
+
+cross: cross-macos cross-neon
+
+cross-macos: headers
+	$(BIN)/pip install --quiet ziglang==0.17.1
+	$(BIN)/cmake --preset cross-macos
+	$(BIN)/cmake --build build/cross-macos --target onnxruntime_ep_coreml
+
+cross-neon: $(VENV)/.with-test build
+	tools/test_neon.sh
 
 operators: $(VENV)/.with-test build
 	ORT_COREML_WRITE_DOCS=1 $(BIN)/pytest -s tests/conformance/test_node_cases.py

@@ -12,7 +12,7 @@ from pathlib import Path
 import pybind11
 from rattler import Channel, Client
 from rattler.package_streaming import download_and_extract
-from setuptools import Extension, setup
+from setuptools import Command, Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -77,6 +77,19 @@ HEADERS = (
 )
 
 
+class FetchHeaders(Command):
+    description = "fetch the headers, for a build with CMake alone"
+    user_options = ()
+
+    def initialize_options(self) -> None: ...
+
+    def finalize_options(self) -> None: ...
+
+    def run(self) -> None:
+        for headers in HEADERS:
+            headers.locate()
+
+
 class BuildWithCMake(build_ext):
     def run(self) -> None:
         settings = {
@@ -103,5 +116,5 @@ class BuildWithCMake(build_ext):
 
 setup(
     ext_modules=[Extension("onnxruntime_ep_coreml._core", sources=[])],
-    cmdclass={"build_ext": BuildWithCMake},
+    cmdclass={"build_ext": BuildWithCMake, "fetch_headers": FetchHeaders},
 )

@@ -54,7 +54,9 @@ def main() -> int:
             rounds = [[seconds(each, model, fp16) for each in (ours, theirs)] for _ in range(ROUNDS)]
             mine, other = map(statistics.median, zip(*rounds, strict=True))
             shares.append(mine / other)
-            print(f"fp{16 if fp16 else 32}: export {mine:.2f} s, onnx2coreml {other:.2f} s, share {shares[-1]:.2f}")
+            print(
+                f"fp{16 if fp16 else 32}: export {mine:.2f} s, onnx2coreml {other:.2f} s, share {shares[-1]:.2f}"
+            )
     return int(max(shares) >= LARGEST_SHARE)
 
 

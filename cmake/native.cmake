@@ -17,7 +17,7 @@ set(plugin_inputs $<TARGET_GENEX_EVAL:${plugin},$<TARGET_PROPERTY:${plugin},SOUR
 add_executable(prelinked EXCLUDE_FROM_ALL $<TARGET_OBJECTS:${plugin}> "$<FILTER:${plugin_inputs},INCLUDE,\\.o$>")
 add_dependencies(prelinked ${plugin})
 set_target_properties(prelinked PROPERTIES SUFFIX .o LINKER_LANGUAGE CXX MACOSX_BUNDLE OFF
-                      POSITION_INDEPENDENT_CODE OFF)
+                      POSITION_INDEPENDENT_CODE OFF LINKER_TYPE DEFAULT)
 target_link_options(prelinked PRIVATE -r -nostdlib)
 
 add_library(${plugin}_static STATIC ${CMAKE_CURRENT_BINARY_DIR}/prelinked.o)

@@ -223,8 +223,9 @@ std::string_view Options::backend() const {
   }
   if (backend == "XNNPACK") fail("Backend=XNNPACK is not available in this build. Use Backend=CPU.");
   if (backend == "CoreML" && !has_core_ml()) {
-    fail("Backend=CoreML needs macOS 14 or newer and the Python package. Use Backend=Auto to choose by ",
-         "machine, or Backend=Simulator to try the Core ML path here.");
+    fail("Backend=CoreML needs macOS 14 or newer and the Python package, through which it predicts. Use ",
+         "Backend=Auto to choose by machine, or Backend=Simulator to try the Core ML path in Python. An app ",
+         "without Python can load the package that `ort-coreml export` writes.");
   }
   if (backend != "Auto") return backend;
   return has_core_ml() ? "CoreML" : "CPU";

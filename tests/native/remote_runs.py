@@ -70,7 +70,9 @@ def encode(item):
     if isinstance(item, int):
         return struct.pack("<q", item)
     if isinstance(item, np.ndarray):
-        return b"".join(map(encode, [helper.np_dtype_to_tensor_dtype(item.dtype), item.shape, item.tobytes()]))
+        return b"".join(
+            map(encode, [helper.np_dtype_to_tensor_dtype(item.dtype), item.shape, item.tobytes()])
+        )
     item = item.encode() if isinstance(item, str) else item
     return encode(len(item)) + (item if isinstance(item, bytes) else b"".join(map(encode, item)))
 

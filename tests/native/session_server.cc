@@ -46,7 +46,8 @@ Ort::Value read_tensor() {
   std::vector<int64_t> shape(read_number());
   for (int64_t& size : shape) size = read_number();
   const std::string bytes = read_text();
-  auto tensor = Ort::Value::CreateTensor(Ort::AllocatorWithDefaultOptions(), shape.data(), shape.size(), type);
+  auto tensor =
+      Ort::Value::CreateTensor(Ort::AllocatorWithDefaultOptions(), shape.data(), shape.size(), type);
   bytes.copy(static_cast<char*>(tensor.GetTensorMutableRawData()), bytes.size());
   return tensor;
 }

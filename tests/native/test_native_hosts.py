@@ -12,6 +12,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 
+import onnxruntime_ep_coreml as coreml
 from harness import make_model, reference_outputs
 from onnxruntime_ep_coreml import _core
 
@@ -35,7 +36,9 @@ CNN = make_model(
 
 
 def run(*command, **environment):
-    result = subprocess.run(command, cwd=ROOT, env=os.environ | PATH | environment, capture_output=True, text=True)
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | PATH | environment, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout
 
@@ -54,9 +57,15 @@ def example(build, tmp_path_factory):
     commands = (build / "compile_commands.json").read_text()
     headers = re.search(r"-isystem (\S+) [^\n]*plugin/api\.cc", commands)[1]
     run("cmake", "--install", build, "--prefix", folder / "prefix")
-    settings = {"CMAKE_PREFIX_PATH": folder / "prefix", "ORT_INCLUDE_DIR": headers, "ORT_LIBRARY": ORT_LIBRARY}
+    settings = {
+        "CMAKE_PREFIX_PATH": folder / "prefix",
+        "ORT_INCLUDE_DIR": headers,
+        "ORT_LIBRARY": ORT_LIBRARY,
+    }
     definitions = [f"-D{key}={value}" for key, value in settings.items()]
-    run("cmake", "-S", "examples/c", "-B", folder, "-G", "Ninja", *definitions, CFLAGS="-Wall -Wextra -Werror")
+    run(
+        "cmake", "-S", "examples/c", "-B", folder, "-G", "Ninja", *definitions, CFLAGS="-Wall -Wextra -Werror"
+    )
     run("cmake", "--build", folder)
     onnx.save(CNN, folder / "cnn.onnx")
     return [folder / "run_model", folder / "cnn.onnx"]
@@ -64,6 +73,10 @@ def example(build, tmp_path_factory):
 
 @pytest.mark.parametrize("chosen", ["CPU", "Auto", "XNNPACK"])
 def test_the_c_example_runs_every_node_on_the_installed_plugin(example, chosen):
+    try:
+        coreml.provider(backend=chosen)
+    except ValueError as absent:  # .ci/run does not let the build go without XNNPACK
+        pytest.skip(str(absent))
     x = (np.arange(768, dtype=np.float32) % 17 / 8 - 1).reshape(1, 3, 16, 16)
     printed = np.array(run(*example, chosen, **PRELOAD).split(), np.float32)
     np.testing.assert_allclose(printed, reference_outputs(CNN, [{"x": x}])[0][0][0], rtol=1e-4, atol=1e-4)
@@ -86,7 +99,9 @@ def test_the_header_names_the_provider_and_every_option():
 def test_the_static_archive_serves_sessions(build):
     run("cmake", "-B", build, f"-DORT_LIBRARY={ORT_LIBRARY}")
     run("cmake", "--build", build, "--target", "session_server")
-    server = shlex.join(["env", *(f"{key}={value}" for key, value in PRELOAD.items()), str(build / "session_server")])
+    server = shlex.join(
+        ["env", *(f"{key}={value}" for key, value in PRELOAD.items()), str(build / "session_server")]
+    )
     options = ["-p", "native.remote_runs", f"--server={server}", f"--server-isa={_core.instruction_set()}"]
     tests = "tests/builders/test_pooling_builders.py"
     output = run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options, tests)

@@ -20,6 +20,11 @@ try:
     from coremltools.libmilstoragepython import _BlobStorageWriter as BlobWriter
     from coremltools.libmodelpackage import ModelPackage
     from coremltools.proto import FeatureTypes_pb2, MIL_pb2, Model_pb2
+except ModuleNotFoundError as error:
+    raise RuntimeError(
+        f"Core ML packages need coremltools with its compiled libraries, but {error.name} is missing. That "
+        "happens where coremltools has no wheel for this Python or platform. Backend=CPU works without it."
+    ) from error
 finally:
     logging.getLogger("coremltools").removeFilter(_is_error)
 
