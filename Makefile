@@ -13,6 +13,7 @@ EXAMPLES_REQUIREMENTS := import tomllib; p = tomllib.load(open("pyproject.toml",
 
 export PATH := $(abspath $(BIN)):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_COREML_ZOO_PYTHON ?= $(abspath $(TORCH_VENV))/bin/python
 
 .PHONY: demo examples test operators fuzz lint zoo bench bench-lowering apple-ops headers cross cross-macos cross-neon build

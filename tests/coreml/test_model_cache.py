@@ -60,6 +60,21 @@ def test_one_changed_weight_at_the_same_path_changes_the_result(mac, tmp_path, w
         assert not program(session).cached
 
 
+@pytest.mark.parametrize(
+    "bodies",
+    [
+        ["y = LeakyRelu<alpha=0.1>(x)", "y = LeakyRelu<alpha=0.1000001>(x)"],
+        ["y = Softmax<axis=0>(x)", "y = Softmax<axis=1>(x)"],
+        ["a = Exp(x)  y = Sub(a, x)", "a = Exp(x)  y = Sub(x, a)"],
+        ["k = Constant<value_float=2.0>()  y = Add(x, k)", "k = Constant<value_float=3.0>()  y = Add(x, k)"],
+    ],
+)
+def test_programs_that_differ_in_one_detail_have_their_own_entries(check, empty_cache, bodies):
+    for body in bodies * 2:
+        check(f"(float[3,3] x) => (float[3,3] y) {{ {body} }}", backends=["Simulator"])
+    assert len(empty_cache.entries()) == 2
+
+
 def test_the_key_has_the_options_that_matter_and_the_system(mac):
     serve_once()
     for options in ({"compile_mode": "Blocking"}, {"verify_first_run": True}, {"precision": "Float32"}):

@@ -8,7 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from harness import assert_close, assert_placed, make_model, open_reference, open_session
+from harness import (
+    assert_close,
+    assert_placed,
+    make_feeds,
+    make_model,
+    open_reference,
+    open_session,
+    session_options,
+)
+from harness.checking import STRICT
 from harness.serving import Layer, program
 from onnxruntime_ep_coreml import CoreMLWarning
 from onnxruntime_ep_coreml.coreml import checks, predictor
@@ -169,6 +178,24 @@ def test_a_program_that_folds_away_needs_no_package(empty_cache):
     session = simulated("(float[N,3] x) => (int64[2] y) { y = Shape(x) }", cpu_fallback=False)
     assert session.run(None, {"x": np.zeros((5, 3), np.float32)})[0].tolist() == [5, 3]
     assert (program(session).state, program(session).fallbacks, empty_cache.entries()) == ("folded", {}, [])
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16", "int64", "int32", "int8", "uint8", "bool"])
+def test_edges_that_core_ml_lacks_are_staged(mac, dtype):
+    model = make_model(f"""
+        ({dtype}[2,3] x, {dtype} scalar, float[0] empty, float[4] unread) =>
+        ({dtype}[3,2] y, {dtype}[3,2] twin, bool same, {dtype}[2,3] copy, int64[1] size, float[0] nothing) {{
+            y = Transpose(x)  twin = Transpose(x)  same = Equal(scalar, scalar)
+            copy = Identity(x)  size = Shape(unread)  nothing = Relu(empty)
+        }}""")
+    session = open_session(model, session_options(optimize=False), backend="CoreML", **STRICT)
+    assert_placed(session)
+    feeds = make_feeds(model)
+    x = feeds["x"]
+    expected = [x.T, x.T, np.array(True), x, np.array([4]), feeds["empty"]]
+    for actual, wanted in zip(session.run(None, feeds), expected, strict=True):
+        assert_close(actual, wanted, rtol=0, atol=0)
+    assert len(mac.calls("predict")) == 1
 
 
 def test_predictions_are_fed_from_buffers_that_outlive_the_session(mac):

@@ -29,6 +29,7 @@ class CompileError(RuntimeError):
 
 def compile_entry(entry: Entry, options: LoadOptions) -> None:
     """Compiles the entry's package and loads it once. The caller holds the entry's build lock."""
+    entry.clear_temporary_folder()  # of what a killed compile left
     try:
         _ask(native.request("compile", [entry.package, entry.compiled], options), entry)
     finally:

@@ -8,7 +8,7 @@ import logging
 import os
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -81,7 +81,7 @@ class Shape:
 
         self._details = ProgramStatus()
         self._runs, self._seconds = 0, 0.0
-        self._fallbacks: Counter[str] = Counter()
+        self._fallbacks: defaultdict[str, int] = defaultdict(int)
 
     @property
     def is_loaded(self) -> bool:
@@ -120,8 +120,8 @@ class Shape:
         self.unload("cold", _COLD)
 
     def unload(self, state: State, cause: str) -> None:
+        self._partition.active.pop(self, None)  # first, since a cold shape may be loaded again at once
         self._cause, self._state, self._predictor, self._heat = cause, state, None, 0.0
-        self._partition.active.pop(self, None)
 
     # Getting a program
 
@@ -220,10 +220,10 @@ class Shape:
             # It was asked for, and Python's logging shows nothing below this level until it is set up.
             _log.warning("Compute plan of %s\n%s", loaded.description, loaded.compute_plan)
         self.last_used = next(_clock)
+        self._partition.active[self] = None
         self._predictor, self._state = loaded.predictor, "loaded"
         if self._session.note_of(self._key).keys() & {"heat", "failed_at"}:
             self._remember(heat=0.0, failed_at=0)
-        self._partition.active[self] = None
         self._partition.unload_surplus()
         if self._closed:
             self.unload("cold", _COLD)
