@@ -1,4 +1,4 @@
-"""Times MiniLM's way from an ONNX file to a Core ML package, beside onnx2coreml: `python -m benchmarks.lowering`.
+"""Times MiniLM's way from an ONNX file to a Core ML package, beside onnx2coreml: `make bench-lowering`.
 
 Both get the same file, with its sizes fixed at 1x128, and the same target and precision. They take turns.
 """
@@ -54,9 +54,7 @@ def main() -> int:
             rounds = [[seconds(each, model, fp16) for each in (ours, theirs)] for _ in range(ROUNDS)]
             mine, other = map(statistics.median, zip(*rounds, strict=True))
             shares.append(mine / other)
-            print(
-                f"fp{16 if fp16 else 32}: export {mine:.2f} s, onnx2coreml {other:.2f} s, share {shares[-1]:.2f}"
-            )
+            print(f"fp{16 if fp16 else 32}: {mine:.2f} s against {other:.2f} s, or {shares[-1]:.0%}")
     return int(max(shares) >= LARGEST_SHARE)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from onnxruntime_ep_coreml.coreml.apple import SSAOpRegistry, target, types
 from onnxruntime_ep_coreml.coreml.conventions import ATTRIBUTE_OPS
 from onnxruntime_ep_coreml.coreml.package import SPECIFICATION_OF_OPSET
@@ -242,6 +244,14 @@ def _pad(op: _View) -> None:
 def _layer_norm(op: _View) -> None:
     axes = sorted(op.value("axes") % len(op["x"].shape))
     require(axes[-1] - axes[0] + 1 == len(axes), "O17", "has axes that are not adjacent")
+
+
+@_checks("select")
+def _select(op: _View) -> None:
+    values = np.broadcast_shapes(op["a"].shape, op["b"].shape)
+    require(
+        np.broadcast_shapes(op["cond"].shape, values) == values, "O26", "has a condition beyond its values"
+    )
 
 
 @_checks("upsample_nearest_neighbor")

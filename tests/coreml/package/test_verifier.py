@@ -94,6 +94,7 @@ ILLEGAL_PROGRAMS = [
     ("O12", program(gather_by_scalar, shape=(2,) * 5)),
     ("O15", program(lambda b, x: pad(b, x, pad=[0, 0, 1, 0, 0, 0, 0, 0]))),
     ("O15", program(lambda b, x: pad(b, x, pad=[0] * 7 + [5], mode="replicate"))),
+    ("O26", program(lambda b, x: b("select", cond=b("less", x=x, y=ones()), a=ones(), b=ones(4)))),
 ]
 
 
