@@ -7,6 +7,16 @@ namespace {
 
 constexpr size_t kMaxOutputs = std::tuple_size_v<decltype(OutputTypes::types)>;
 
+// A plan keeps its constants, so a larger tensor that is mostly repetition is computed on each run instead.
+constexpr size_t kMaxFoldedBytes = size_t{64} << 20;
+constexpr size_t kMaxWidening = 8;  // from 4 bits to fp32
+
+bool is_too_large_to_keep(const Op& op) {
+  size_t read = 0;
+  for (const Value input : op.inputs) read += input ? input.type().bytes() : 0;
+  return op.output().type().bytes() > std::max(kMaxFoldedBytes, kMaxWidening * read);
+}
+
 bool is_small(Value value) { return !value || value.type().bytes() <= Constant::kSmall; }
 
 std::vector<Bytes> bytes_of(const std::vector<ConstantRef>& constants) {
@@ -75,6 +85,7 @@ uint64_t hash_of_params(const Op& op) {
 Values fold(Builder& b, const Op& op) {
   if (std::ranges::all_of(op.inputs, is_small) && std::ranges::all_of(op.outputs, is_small))
     return fold_now(b, op);
+  if (is_too_large_to_keep(op)) return {};
   uint64_t id = hash_of_params(op);
   for (const Value input : op.inputs) {
     id = input ? mix(mix(id, input.constant()->id()), hash_of(input.type())) : mix(id, 0);

@@ -8,6 +8,7 @@
 #include <climits>
 
 #include "builders/claim.h"
+#include "partition/exclusions.h"
 #include "partition/worth.h"
 
 namespace coreml_ep::partition {
@@ -97,6 +98,7 @@ class Placer {
     if (policy_.is_body && !policy_.enable_on_bodies) {
       return refuse(n, Cause::option, "it is in the body of an If, Loop or Scan, and EnableOnSubgraphs is 0");
     }
+    if (const auto reason = never_taken(graph_, node)) return refuse(n, Cause::unsupported, *reason);
     builders::Claim claim(graph_, node);
     if (!claim.emit) return refuse(n, Cause::unsupported, std::move(claim.refusal));
     if (const GraphValue* input = policy_.require_static_shapes ? dynamic_input(node) : nullptr) {

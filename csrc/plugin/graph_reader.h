@@ -17,8 +17,8 @@ bool awaits_inlining(const OrtGraph* graph);
 // For the capability check. It reads no weights.
 runtime::Offer read_offer(const OrtGraph* graph);
 
-// The copies made so far for one graph, by name, so that its partitions share them.
-using Weights = std::map<std::string, mil::ConstantRef>;
+// The copies made so far, by name, so that partitions and the branches of an If share them.
+using Weights = std::map<std::string, std::weak_ptr<mil::Constant>>;
 
 struct FusedGraph {
   builders::Graph graph;            // with the fused node's outputs, and its inputs that are not constant

@@ -1,6 +1,5 @@
 #include "plugin/provider.h"
 
-#include "plugin/graph_reader.h"
 #include "plugin/kernel.h"
 
 namespace coreml_ep::plugin {
@@ -76,10 +75,9 @@ void Provider::claim_nodes(const OrtGraph* graph, OrtEpGraphSupportInfo* support
 
 void Provider::compile(std::span<const OrtGraph*> graphs, const OrtNode** fused_nodes,
                        OrtNodeComputeInfo** kernels) {
-  Weights weights;
   std::vector<std::unique_ptr<Kernel>> compiled;
   for (size_t i = 0; i < graphs.size(); ++i) {
-    FusedGraph fused = read_fused(graphs[i], fused_nodes[i], weights);
+    FusedGraph fused = read_fused(graphs[i], fused_nodes[i], weights_);
     compiled.push_back(
         std::make_unique<Kernel>(session_->compile(std::move(fused.graph)), std::move(fused.input_slots)));
   }

@@ -1,8 +1,7 @@
 // The execution provider of one session, as ONNX Runtime sees it: a thin shell around runtime::Session.
 #pragma once
 
-#include "plugin/api.h"
-#include "runtime/session.h"
+#include "plugin/graph_reader.h"
 
 namespace coreml_ep::plugin {
 
@@ -16,6 +15,7 @@ class Provider : public OrtEp {
   void compile(std::span<const OrtGraph*> graphs, const OrtNode** fused_nodes, OrtNodeComputeInfo** kernels);
 
   std::shared_ptr<runtime::Session> session_;
+  Weights weights_;
 };
 
 }  // namespace coreml_ep::plugin

@@ -1,9 +1,11 @@
 #include "runtime/lowering.h"
 
 #include <algorithm>
+#include <map>
 
 #include "builders/claim.h"
 #include "cpu/plan.h"
+#include "runtime/capacity.h"
 
 namespace coreml_ep::runtime {
 
@@ -12,14 +14,44 @@ using builders::GraphValue;
 using builders::Need;
 using mil::fail;
 
+namespace {
+
+// Compressed weights are not folded as they are added, so a needed value may still stand as ops on constants.
+mil::Value evaluate(mil::Value wanted) {
+  std::map<int, const mil::Op*> ops;  // by first output, so producers come first
+  for (mil::Values pending{wanted}; !pending.empty();) {
+    const mil::Op* op = pending.back() ? pending.back().producer() : nullptr;
+    pending.pop_back();
+    if (!op || !ops.emplace(op->output().id(), op).second) continue;
+    for (const mil::Value input : op->inputs) pending.push_back(input);
+  }
+  mil::Builder side(wanted.builder().context(), nullptr, {.expand_weights = true});
+  std::map<int, mil::Value> folded;
+  const auto known = [&](mil::Value value) {
+    if (!value) return value;
+    if (value.constant()) return side.constant(value.type(), value.constant());
+    const mil::Value result = folded[value.id()];
+    if (!result || !result.constant()) fail("a value that decides its shape is too large to evaluate");
+    return result;
+  };
+  for (const auto& [id, op] : ops) {
+    mil::Values inputs;
+    for (const mil::Value input : op->inputs) inputs.push_back(known(input));
+    const mil::Values results = mil::emit_like(*op, inputs);
+    for (size_t i = 0; i < results.size(); ++i) folded[op->output(i).id()] = results[i];
+  }
+  return wanted.builder().constant(wanted.type(), known(wanted).constant());
+}
+
+}  // namespace
+
 Lowering::Lowering(builders::Graph graph) : graph_(std::move(graph)), context_(cpu::make_context()) {
   auto names = std::make_shared<std::vector<std::string>>();
-  std::vector<std::vector<Need>> needs;
   for (GraphNode& node : graph_.nodes) {
     builders::Claim claim(graph_, node);
     if (!claim.emit) fail(node.name, " (", node.op_type, ") cannot be compiled: ", claim.refusal);
     emitters_.push_back(std::move(claim.emit));
-    needs.push_back(std::move(claim.needs));
+    needs_.push_back(std::move(claim.needs));
     names->push_back(node.name);
     node.attributes = {};
   }
@@ -32,7 +64,7 @@ Lowering::Lowering(builders::Graph graph) : graph_(std::move(graph)), context_(c
         std::ranges::any_of(node.outputs, [&](int value) { return value >= 0 && needed[value]; });
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if (node.inputs[i] < 0) continue;
-      if (needs[n][i] == Need::value || (evaluated && needs[n][i] == Need::data))
+      if (needs_[n][i] == Need::value || (evaluated && needs_[n][i] == Need::data))
         needed[node.inputs[i]] = true;
     }
   }
@@ -58,6 +90,9 @@ void Lowering::emit(int n, mil::Builder& b, std::vector<mil::Value>& values) con
   const GraphNode& node = graph_.nodes[n];
   mil::SmallVector<mil::Value, 16> operands;
   for (const int input : node.inputs) operands.push_back(input < 0 ? mil::Value() : values[input]);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (needs_[n][i] == Need::value && !operands[i].constant()) operands[i] = evaluate(operands[i]);
+  }
   b.set_node(n);
   const builders::Outputs results = emitters_[n](b, {operands});
   for (size_t i = 0; i < node.outputs.size(); ++i) {
@@ -68,6 +103,7 @@ void Lowering::emit(int n, mil::Builder& b, std::vector<mil::Value>& values) con
     if (dtypes_[output] && results[i].dtype() != *dtypes_[output]) {
       fail("its output ", i, " came out as ", results[i].dtype(), ", but the model says ", *dtypes_[output]);
     }
+    if (results[i].constant()) check_constant_fits(results[i].type());
     values[output] = results[i];
   }
 }

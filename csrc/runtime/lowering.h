@@ -33,7 +33,8 @@ class Lowering {
 
   builders::Graph graph_;
   std::vector<builders::Emitter> emitters_;
-  std::vector<std::optional<mil::DType>> dtypes_;  // by value, as declared
+  std::vector<std::vector<builders::Need>> needs_;  // by node and input
+  std::vector<std::optional<mil::DType>> dtypes_;   // by value, as declared
   std::vector<int> constants_;
   std::vector<bool> needs_value_;
   mil::NodeNames node_names_;

@@ -1,5 +1,7 @@
 #include "runtime/noise.h"
 
+#include <unistd.h>
+
 #include <cmath>
 #include <random>
 
@@ -38,7 +40,10 @@ NoiseSource::NoiseSource() {
 }
 
 void NoiseSource::draw(const mil::Noise& noise, uint64_t run, size_t port, std::span<float> out) const {
-  uint64_t state = mil::mix(noise.seed ? mil::mix(0, *noise.seed) : mil::mix(entropy_, port), run);
+  // Forked workers inherit the entropy, and must not all draw the same numbers.
+  const uint64_t stream =
+      noise.seed ? mil::mix(0, *noise.seed) : mil::mix(mil::mix(entropy_, getpid()), port);
+  uint64_t state = mil::mix(stream, run);
   if (noise.kind == mil::Noise::Kind::normal) return draw_normal(state, out);
   for (float& element : out) element = unit(next(state));
 }

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "runtime/capacity.h"
+
 namespace coreml_ep::runtime {
 namespace {
 
@@ -95,12 +97,16 @@ ShapeTable::Entry Partition::specialise(std::span<const Tensor> inputs, const st
   for (const mil::Port& port : program.inputs) {
     if (port.noise) shape->noise.push_back({*port.noise, static_cast<size_t>(port.value.count()), 0});
   }
+  shape->footprint = Footprint(program);
+  shape->footprint.own_bytes += key.size();
+  const RunCapacity capacity(program);
   shape->plan = std::make_unique<cpu::Plan>(std::move(program), *lowering_.context(), settings_);
   shape->memory_bytes = shape->plan->arena_bytes();
   for (NoiseInput& input : shape->noise) {
     input.offset = mil::round_up(shape->memory_bytes, 64);
     shape->memory_bytes = input.offset + input.count * sizeof(float);
   }
+  capacity.check(*shape->plan, shape->memory_bytes);
   shape->key = key;
   const char* next = shape->key.data();
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -148,7 +154,7 @@ void Partition::prepare() {
     std::string key;
     const auto shape = find_or_specialise(*inputs, key);
     if (shape->accelerated) shape->accelerated->prepare([&] { return lowering_.build(*inputs); });
-  } catch (const std::runtime_error& error) {
+  } catch (const std::exception& error) {
     // The declared shapes may be stale, or the branch never taken. A run that meets the fault reports it.
     log_(Severity::info,
          mil::text("A partition could not be prepared for its declared shapes: ", error.what()));

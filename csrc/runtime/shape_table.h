@@ -35,12 +35,22 @@ struct NoiseInput {
   size_t offset;  // in the run's memory, after the plan's arena
 };
 
+// What a plan keeps alive.
+struct Footprint {
+  Footprint() = default;
+  explicit Footprint(const mil::Program& program);
+
+  size_t own_bytes = 0;                                // an estimate, for its steps
+  std::vector<std::pair<uint64_t, size_t>> constants;  // identities and sizes; other plans share the weights
+};
+
 struct Specialisation {
   std::string key;
   std::vector<Tensor> inputs;  // with elements only where they decide a shape; those lie in `key`
   std::unique_ptr<cpu::Plan> plan;
   std::vector<NoiseInput> noise;
-  size_t memory_bytes = 0;
+  size_t memory_bytes = 0;  // that a run borrows
+  Footprint footprint;
   std::shared_ptr<AcceleratedShape> accelerated;  // null on the CPU back end
   double specialise_seconds = 0;
   RunCounter counter;
@@ -57,10 +67,14 @@ class ShapeTable {
   int64_t evicted() const { return evicted_; }
 
  private:
+  void count(const Footprint& footprint, int change);
+
   mutable std::mutex mutex_;
   std::list<Entry> recent_;
   std::unordered_map<std::string_view, std::list<Entry>::iterator> by_key_;
-  size_t memory_bytes_ = 0;
+  std::unordered_map<uint64_t, int> holders_;  // of each constant
+  int64_t bytes_ = 0;
+  int64_t first_bytes_ = 0;  // of the first plan, which brings the weights
   std::atomic<int64_t> evicted_ = 0;
 };
 

@@ -2,6 +2,7 @@
 
 from harness.checking import assert_close, check, reference_outputs
 from harness.models import make_feeds, make_model
+from harness.processes import run_python
 from harness.sessions import assert_placed, open_reference, open_session, placement, session_options
 
 __all__ = [
@@ -14,5 +15,6 @@ __all__ = [
     "open_session",
     "placement",
     "reference_outputs",
+    "run_python",
     "session_options",
 ]

@@ -1,0 +1,40 @@
+#include "runtime/capacity.h"
+
+#include <unistd.h>
+
+namespace coreml_ep::runtime {
+namespace {
+
+size_t machine_bytes() {
+  static const size_t bytes = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  return bytes;
+}
+
+std::string shortfall(size_t bytes) {
+  return mil::text(" needs ", bytes >> 20, " MiB of memory, and this machine has ", machine_bytes() >> 20,
+                   " MiB");
+}
+
+}  // namespace
+
+void check_constant_fits(const mil::Type& type) {
+  if (type.bytes() > machine_bytes()) mil::fail("its output ", type, shortfall(type.bytes()));
+}
+
+RunCapacity::RunCapacity(const mil::Program& program) {
+  const auto op = std::ranges::max_element(program.ops, {}, [](auto* op) { return op->output().count(); });
+  if (op == program.ops.end()) return;
+  largest_node_ = (*op)->node;
+  largest_type_ = (*op)->output().type();
+}
+
+void RunCapacity::check(const cpu::Plan& plan, size_t working_bytes) const {
+  size_t bytes = working_bytes;
+  for (const mil::Type& type : plan.output_types()) bytes += type.bytes();
+  if (bytes <= machine_bytes()) return;
+  const std::string_view node = plan.node_name(largest_node_);
+  mil::fail("A run with these inputs", shortfall(bytes), ".",
+            node.empty() ? "" : mil::text(" The largest tensor is ", largest_type_, ", from ", node, "."));
+}
+
+}  // namespace coreml_ep::runtime
