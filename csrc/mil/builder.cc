@@ -98,7 +98,7 @@ struct Builder::State {
     if (constant && (!def.compressed || options.expand_weights)) {
       if (def.domain != Domain::any && has_fp16(op.inputs))
         return cast_to_outputs_of(op, emit_in_fp32(op, op.inputs));
-      const Values folded = fold(b, op);
+      const Values folded = fold(b, op, program.node_name(node));
       return folded.empty() && def.expand ? def.expand(op) : folded;
     }
     for (const Rule& rule : rules) {

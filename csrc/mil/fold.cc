@@ -43,7 +43,7 @@ Values fold_now(Builder& b, const Op& op) {
   return results;
 }
 
-ConstantRef defer(const Op& op, size_t wanted, uint64_t id, Evaluation evaluate) {
+ConstantRef defer(const Op& op, size_t wanted, uint64_t id, Evaluation evaluate, std::string_view node) {
   std::vector<ConstantRef> sources;
   int depth = 0;
   for (const Value input : op.inputs) {
@@ -52,13 +52,19 @@ ConstantRef defer(const Op& op, size_t wanted, uint64_t id, Evaluation evaluate)
   }
   Ints sizes;
   for (const Value output : op.outputs) sizes.push_back(static_cast<int64_t>(output.type().bytes()));
-  auto recipe = [=, sources = std::move(sources), evaluate = std::move(evaluate)](std::byte* out) {
+  auto recipe = [=, node = std::string(node), sources = std::move(sources),
+                 evaluate = std::move(evaluate)](std::byte* out) {
     std::vector<std::shared_ptr<std::byte>> unwanted;
     SmallVector<std::byte*, kMaxOutputs> outputs;
     for (size_t i = 0; i < sizes.size(); ++i) {
       outputs.push_back(i == wanted ? out : unwanted.emplace_back(allocate(sizes[i])).get());
     }
-    evaluate(bytes_of(sources), outputs);
+    const std::vector<Bytes> inputs = bytes_of(sources);
+    try {
+      evaluate(inputs, outputs);
+    } catch (const Error& error) {
+      fail(node, node.empty() ? "" : ": ", error.what());
+    }
   };
   return Constant::deferred(id, sizes[wanted], std::move(recipe), depth + 1);
 }
@@ -82,7 +88,7 @@ uint64_t hash_of_params(const Op& op) {
   return hash;
 }
 
-Values fold(Builder& b, const Op& op) {
+Values fold(Builder& b, const Op& op, std::string_view node) {
   if (std::ranges::all_of(op.inputs, is_small) && std::ranges::all_of(op.outputs, is_small))
     return fold_now(b, op);
   if (is_too_large_to_keep(op)) return {};
@@ -97,7 +103,7 @@ Values fold(Builder& b, const Op& op) {
     if (!constant) {
       Evaluation evaluate = b.context().evaluator(op);
       if (!evaluate) return {};
-      constant = defer(op, i, id, std::move(evaluate));
+      constant = defer(op, i, id, std::move(evaluate), node);
       b.context().constants.insert(id, constant);
     }
     results.push_back(b.constant(op.output(i).type(), constant));

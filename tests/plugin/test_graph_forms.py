@@ -1,7 +1,6 @@
 """Valid graphs of unusual form, which the provider must read without losing the rest of the model."""
 
 import numpy as np
-import onnx
 import pytest
 from onnx import helper, numpy_helper
 
@@ -47,10 +46,8 @@ def test_old_models_list_their_weights_as_inputs(check):
 
 def test_a_sparse_initializer(check):
     model = make_model("(float[4,4] x) => (float[4,4] y) { y = MatMul(x, w) }")
-    values, indices = (
-        numpy_helper.from_array(np.float32([2, 3]), "w"),
-        numpy_helper.from_array(np.int64([1, 14])),
-    )
+    values = numpy_helper.from_array(np.float32([2, 3]), "w")
+    indices = numpy_helper.from_array(np.int64([1, 14]))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [4, 4]))
     check(model)
 
@@ -66,9 +63,7 @@ def test_strings_stay_and_the_rest_is_taken(check):
     model = make_model(
         """(float[4,4] x) => (string[4] y) {
             h = MatMul(x, x)  best = ArgMax<keepdims = 0>(h)  y = Gather(labels, best) }""",
-        initializers={
-            "labels": helper.make_tensor("", onnx.TensorProto.STRING, [4], [b"a", b"b", b"c", b"d"])
-        },
+        initializers={"labels": np.array(["a", "b", "c", "d"], object)},
     )
     check(model, left=["Gather"])
 
@@ -76,7 +71,8 @@ def test_strings_stay_and_the_rest_is_taken(check):
 def test_sequences_stay_and_the_rest_is_taken(check):
     check(
         """(float[4,4] x) => (float[8,4] y) {
-            h = MatMul(x, x)  s = SequenceConstruct(h, x)  c = ConcatFromSequence<axis = 0>(s)  y = MatMul(c, x) }""",
+            h = MatMul(x, x)  s = SequenceConstruct(h, x)
+            c = ConcatFromSequence<axis = 0>(s)  y = MatMul(c, x) }""",
         partitions=2,
         left=["SequenceConstruct", "ConcatFromSequence"],
     )
@@ -91,11 +87,12 @@ def test_doubles_stay_and_the_rest_is_taken(check):
 
 
 def test_a_classical_model_stays_whole(check):
-    model = """<ir_version: 8, opset_import: ["" : 17, "ai.onnx.ml" : 3]> graph (float[N,2] x) => (float[N,2] y) {
+    model = """<ir_version: 8, opset_import: ["" : 17, "ai.onnx.ml" : 3]>
+        graph (float[N,2] x) => (float[N,2] y) {
         y = ai.onnx.ml.Scaler<offset = [1.0, 2.0], scale = [3.0, 4.0]>(x) }"""
     check(model, partitions=0, left=["Scaler"])
 
 
-def test_nodes_may_come_in_any_order_and_share_a_name(check):
+def test_nodes_may_come_in_any_order(check):
     model = make_model("(float[2] x) => (float[2] y) { y = Add(a, b) b = Exp(a) a = Neg(x) }")
     check(model)

@@ -127,7 +127,7 @@ def test_the_error_names_the_node_and_the_session_goes_on(backend, graph, good, 
         assert_close(session.run(None, good)[0], expected[0])
 
 
-def test_a_bad_index_is_blamed_on_its_node_inside_a_fused_step():
+def test_a_fault_is_blamed_on_its_node_inside_a_fused_step():
     model = make_model(
         """(int64[N] a, int64[N] b) => (int64[N] y) {
             sum = Add(a, b)  quotient = Div(sum, b)  y = Mul(quotient, a) }"""

@@ -98,7 +98,7 @@ def test_forked_workers_use_the_parents_session_and_draw_their_own_noise(backend
         import multiprocessing, runpy, harness
 
         tests = runpy.run_path({__file__!r})
-        session = harness.open_session(tests["MODEL"], Backend={backend!r}, CPUFallback=0)
+        session = harness.open_session(tests["MODEL"], Backend={backend!r}, CompileMode="Blocking")
         random = harness.open_session("() => (float[4] y) {{ y = RandomNormal<shape = [4]>() }}")
         tests["run_and_compare"](session, 300)
 

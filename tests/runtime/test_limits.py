@@ -52,14 +52,12 @@ def test_sizes_beyond_the_limits_are_refused_in_little_memory_and_time():
         attempt(head + "{ y = Expand(x, s) }", 0, 2**62, 2**62)
         attempt(head + "{ y = Tile(x, s) }", 2**63 - 1)
         attempt(head + "{ y = Pad(x, s) }", 2**63 - 1, 2**63 - 1)
-        attempt(head + "{ y = Resize(x, , , s) }", 2**40)
+        attempt(head.replace("[N]", "[1]") + "{ y = Resize(x, , , s) }", 2**40)
         attempt(head + "{ y = ConstantOfShape(s) }", 2**18, 2**18)
         attempt(head + "{ n = Squeeze(s)  r = Range(zero, n, one)  y = Cast<to = 1>(r) }", 2**36)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     """)
-    *messages, peak = output.splitlines()
-    print(output)
-    assert [message[:2] for message in messages] == ["y ("[:2]] * 5 + ["A ", "r "]
+    messages = output.splitlines()
+    assert [message[:2] for message in messages] == ["y "] * 5 + ["A ", "r "]
     assert "The largest tensor is fp32[262144, 262144], from y." in messages[5]
     assert "MiB of memory" in messages[6]
 

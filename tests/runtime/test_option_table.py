@@ -35,11 +35,8 @@ def test_the_manual_lists_every_option_and_value():
     rows = dict(re.findall(r"^\|`(\w+)`\|([^|]*)\|", manual, re.MULTILINE))
     for spec in TABLE:
         assert all(f"`{choice}`" in rows[spec["key"]] for choice in spec["choices"])
-        assert (
-            not spec["default"]
-            or spec["kind"] == "bytes"
-            or rows[spec["key"]].startswith(f"`{spec['default']}`")
-        )
+        if spec["default"] and spec["kind"] != "bytes":
+            assert rows[spec["key"]].startswith(f"`{spec['default']}`")
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
