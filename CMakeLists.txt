@@ -51,6 +51,11 @@ include(cmake/kernels.cmake)
 
 include(cmake/native.cmake)
 
+if(EXISTS "${PROJECT_SOURCE_DIR}/tests/native")
+  add_executable(concurrency_test EXCLUDE_FROM_ALL tests/native/concurrency.cc)
+  target_link_libraries(concurrency_test PRIVATE onnxruntime_ep_coreml Threads::Threads)
+endif()
+
 if(COREML_EP_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)

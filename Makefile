@@ -16,7 +16,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_COREML_ZOO_PYTHON ?= $(abspath $(TORCH_VENV))/bin/python
 
-.PHONY: demo examples test operators fuzz lint zoo bench bench-lowering apple-ops headers cross cross-macos cross-neon build
+.PHONY: demo examples test operators fuzz soak sanitize versions lint zoo bench bench-lowering apple-ops headers cross cross-macos cross-neon build
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-zoo build
@@ -68,6 +68,19 @@ operators: $(VENV)/.with-test build
 
 fuzz: $(VENV)/.with-test build
 	ORT_COREML_GRAPHS=$(or $(GRAPHS),20000) $(BIN)/pytest -s tests/generated/test_generated_graphs.py
+
+soak: $(VENV)/.with-test build
+	$(BIN)/pytest -m slow tests/runtime
+
+sanitize: $(VENV)/.with-test build
+	$(BIN)/python tools/sanitize.py
+
+# The oldest release that pyproject.toml declares, and the newest.
+versions: $(VENV)/.with-test build
+	for release in 'onnxruntime==1.26.0' onnxruntime; do \
+	  rm -rf build/onnxruntime && $(BIN)/pip install --quiet --no-deps --target build/onnxruntime "$$release" && \
+	  PYTHONPATH=$(abspath build/onnxruntime) $(BIN)/pytest -n 2 || exit 1; \
+	done
 
 examples: $(EXAMPLES_VENV)/.ready build
 	PYTHONPATH=$(abspath python) $(EXAMPLES_VENV)/bin/pytest -m examples tests/examples

@@ -29,7 +29,9 @@ def build(folder: Path, flags: str, target: str, **settings: object) -> None:
 
 
 def runtime_library(name: str) -> str:
-    return subprocess.check_output([inherited("CMAKE_CXX_COMPILER"), f"-print-file-name={name}"], text=True).strip()
+    return subprocess.check_output(
+        [inherited("CMAKE_CXX_COMPILER"), f"-print-file-name={name}"], text=True
+    ).strip()
 
 
 def check_addresses(arguments: list[str]) -> int:
@@ -39,7 +41,9 @@ def check_addresses(arguments: list[str]) -> int:
     flags = "-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
     build(folder, flags, "_core", COREML_EP_PYTHON="ON", CMAKE_LIBRARY_OUTPUT_DIRECTORY=package)
     sources = Path("python", package.name)
-    shutil.copytree(sources, package, ignore=shutil.ignore_patterns("*.so", "__pycache__"), dirs_exist_ok=True)
+    shutil.copytree(
+        sources, package, ignore=shutil.ignore_patterns("*.so", "__pycache__"), dirs_exist_ok=True
+    )
     environment = os.environ | {
         "PYTHONPATH": str(package.parent),
         # Python is not built with ASan, and ASan must find the C++ library at start-up to follow exceptions.

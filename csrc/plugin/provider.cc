@@ -31,6 +31,10 @@ std::shared_ptr<runtime::Session> open_session(const OrtSessionOptions* options,
     const std::string_view key = keys[i], value = values[i];
     if (key.starts_with(kOptionPrefix)) typed.emplace_back(key.substr(kOptionPrefix.size()), value);
     if (key == runtime::kInspectKey) inspect = value == "1";
+    if (key == "ep.context_enable" && value == "1") {
+      mil::fail("The Core ML provider writes no EPContext models. Fill its cache with `ort-coreml compile`, ",
+                "or write a package with `ort-coreml export`.");
+    }
   }
   return std::make_shared<runtime::Session>(runtime::Options(typed), inspect, log_to(logger));
 }

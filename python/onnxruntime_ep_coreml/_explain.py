@@ -12,7 +12,7 @@ from ._advice import advise
 from ._results import Refusal, Result, counted, first_few, refusal_lines
 from ._session import Model, native_session, open_for_inspection
 from ._shapes import Shapes, resolve_shapes, shape_text
-from .coreml.settings import OPSETS, wants_fp16
+from .coreml.settings import OPSETS, default_target, wants_fp16
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -117,7 +117,9 @@ def _check_core_ml(
         known |= {port.name: port.value.shape for port in program.outputs}
     options = native.options()
     try:
-        legal = _core.legalise(program, OPSETS[options.get("Target", "macOS15")], wants_fp16(options))
+        legal = _core.legalise(
+            program, OPSETS[options.get("Target") or default_target()], wants_fp16(options)
+        )
     except RuntimeError as error:
         return CoreMLCheck(shapes, 0, str(error))
     return CoreMLCheck(shapes, len(legal.ops), None)

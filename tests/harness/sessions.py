@@ -1,5 +1,6 @@
 """Sessions that record where their nodes went, since ONNX Runtime falls back to its CPU in silence."""
 
+import os
 from dataclasses import dataclass
 
 import onnx
@@ -17,6 +18,8 @@ def session_options(*, optimize=True, threads=2):
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     settings.intra_op_num_threads = threads
     settings.log_severity_level = 4  # errors arrive as exceptions
+    # ASan cannot see the edges of tensors that ONNX Runtime carves from larger blocks.
+    settings.enable_cpu_mem_arena = settings.enable_mem_pattern = "ASAN_OPTIONS" not in os.environ
     if not optimize:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return settings

@@ -66,7 +66,9 @@ class Run final : public runtime::RunContext {
  public:
   explicit Run(std::vector<int64_t> ids) : ids_(std::move(ids)) {}
 
-  runtime::Tensor input(size_t) const override { return {{mil::DType::int64, {std::ssize(ids_)}}, ids_.data()}; }
+  runtime::Tensor input(size_t) const override {
+    return {{mil::DType::int64, {std::ssize(ids_)}}, ids_.data()};
+  }
 
   void* allocate_output(size_t, const mil::Shape& shape) const override {
     output_.resize(mil::product(shape));
@@ -141,7 +143,8 @@ void test_sessions_share_a_weight_and_are_found_by_token() {
       const auto session = open_session(weights);
       session->publish(std::to_string(thread));
       run_and_check(*session->partitions()[0].partition, 1 + i * 30);
-      if (runtime::Session::claim(std::to_string(thread)) != session) mil::fail("A token found another session.");
+      if (runtime::Session::claim(std::to_string(thread)) != session)
+        mil::fail("A token found another session.");
     }
   });
 }
