@@ -3,12 +3,13 @@
 Inputs stay clear of each function's steps and poles, so that rounding to fp16 moves no result far.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from onnxruntime_ep_coreml._core import Program, Value
 
+from onnxruntime_ep_coreml._core import Program, Value
 from onnxruntime_ep_coreml.coreml.building import ProgramBuilder
 from onnxruntime_ep_coreml.coreml.simulator import draw_noise
 from onnxruntime_ep_coreml.coreml.tensors import Array, dtype_of
@@ -31,8 +32,8 @@ class _SampleBuilder(ProgramBuilder):
 
     def floats(self, *shape: int, low: float = -2, high: float = 2) -> Array:
         """Distinct, and exact in fp16 if there are at most a few hundred."""
-        steps = self.random.permutation(np.prod(shape)) + 0.5
-        values = (low + (high - low) * steps / steps.size).astype(np.float16)
+        steps = self.random.permutation(math.prod(shape)) + 0.5
+        values: Array = (low + (high - low) * steps / steps.size).astype(np.float16)
         return values.astype(np.float32).reshape(shape)
 
     def feed(self, array: Array) -> Value:
@@ -54,26 +55,11 @@ class _SampleBuilder(ProgramBuilder):
 
 
 def _unary(b: _SampleBuilder) -> None:
-    x, unit, positive = (
-        b.feed_floats(4, 8),
-        b.feed_floats(4, 8, low=-0.9, high=0.9),
-        b.feed_floats(4, 8, low=0.2),
-    )
-    for op in (
-        "abs",
-        "atan",
-        "ceil",
-        "cos",
-        "cosh",
-        "erf",
-        "exp",
-        "floor",
-        "identity",
-        "round",
-        "sign",
-        "sin",
-        "sinh",
-    ):
+    x, unit = b.feed_floats(4, 8), b.feed_floats(4, 8, low=-0.9, high=0.9)
+    positive = b.feed_floats(4, 8, low=0.2)
+    for op in ("abs", "ceil", "floor", "identity", "round", "sign"):
+        b.test(op, x=x)
+    for op in ("atan", "cos", "cosh", "erf", "exp", "sin", "sinh"):
         b.test(op, x=x)
     for op in ("acos", "asin", "atanh", "tan"):
         b.test(op, x=unit)

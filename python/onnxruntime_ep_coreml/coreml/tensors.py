@@ -63,15 +63,15 @@ def pack(array: Array, dtype: str) -> Array:
     if dtype not in FOUR_BIT:
         return np.asarray(array, order="C")
     nibbles = np.append(array.view(np.uint8).ravel() & 15, np.zeros(array.size % 2, np.uint8))
-    return nibbles[0::2] | nibbles[1::2] << 4
+    return np.asarray(nibbles[0::2] | nibbles[1::2] << 4)
 
 
 def unpack(packed: Array, dtype: str, shape: Shape) -> Array:
     if dtype not in FOUR_BIT:
         return packed.reshape(shape)
     # Shifting down from the high half extends the sign.
-    high = np.stack([packed << 4, packed], axis=-1).view(ELEMENT_TYPES[dtype].numpy)
-    return (high.ravel()[: math.prod(shape)] >> 4).reshape(shape)
+    high: Array = np.stack([packed << 4, packed], axis=-1).view(ELEMENT_TYPES[dtype].numpy)
+    return np.reshape(high.ravel()[: math.prod(shape)] >> 4, shape)
 
 
 @functools.lru_cache(maxsize=1024)

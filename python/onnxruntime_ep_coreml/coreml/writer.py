@@ -19,7 +19,14 @@ from onnxruntime_ep_coreml.coreml import package
 from onnxruntime_ep_coreml.coreml.apple import MIL_pb2, Model_pb2
 from onnxruntime_ep_coreml.coreml.building import ProgramBuilder
 from onnxruntime_ep_coreml.coreml.conventions import ATTRIBUTE_OPS, NOISE, Literal, identifier, mil_params
-from onnxruntime_ep_coreml.coreml.tensors import ELEMENT_TYPES, FEATURE_CODES, immediate, unpack, value_type
+from onnxruntime_ep_coreml.coreml.tensors import (
+    ELEMENT_TYPES,
+    FEATURE_CODES,
+    Array,
+    immediate,
+    unpack,
+    value_type,
+)
 from onnxruntime_ep_coreml.coreml.verifier import verify
 from onnxruntime_ep_coreml.coreml.weights import WeightFile, belongs_in_file
 
@@ -215,7 +222,7 @@ class _FunctionWriter:
             else:
                 named[key] = [self._name_of(value) for value in values]
         if kind == "linear" and "bias" not in operands:  # rule S5
-            zeros = np.zeros(results[0].shape[-1], ELEMENT_TYPES[results[0].dtype].numpy)
+            zeros: Array = np.zeros(results[0].shape[-1], ELEMENT_TYPES[results[0].dtype].numpy)
             named["bias"] = [self._write_const(ProgramBuilder().array(zeros), "zero_bias")]
         float_dtype = "fp16" if results[0].dtype == "fp16" else "fp32"
         for key, param in mil_params(op).items():
