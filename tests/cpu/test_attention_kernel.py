@@ -50,6 +50,15 @@ def test_whole_blocks_of_keys_may_be_hidden(check, queries, hidden):
     check(model(MASKS[0]), feed, backends=["CPU"])
 
 
+@pytest.mark.parametrize("pattern", ["causal", "padded", "padded queries"])
+def test_a_full_mask_may_hide_the_last_keys(check, pattern):
+    feed = feeds(np.random.default_rng(0), MASKS[1], S=150, T=150)
+    row, key = np.ogrid[:150, :150]
+    seen = {"causal": key <= row, "padded": key < 101, "padded queries": (key < 101) & (row < 101)}[pattern]
+    feed["mask"][:] = np.where(seen, 0, np.finfo(np.float32).min)
+    check(model(MASKS[1]), feed, backends=["CPU"])
+
+
 @pytest.mark.parametrize("queries", [2, 40])
 def test_a_nan_spoils_its_own_query_alone(check, queries):
     feed = feeds(np.random.default_rng(0), MASKS[1], B=1, S=queries, T=130)

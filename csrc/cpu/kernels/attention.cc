@@ -65,6 +65,33 @@ HWY_INLINE void fetch(const float* row, int64_t floats) {
   for (int64_t i = 0; i < floats; i += 16) __builtin_prefetch(row + i, 0, 2);
 }
 
+// The number of keys up to the last that any query sees. A query that sees none weighs them all.
+int64_t keys_in_sight(const AttentionBlock& a) {
+  constexpr float kHidden = -1e30F, kSeen = -1e20F;  // so far apart that the hidden key's weight is exactly 0
+  const int64_t keys = HWY_MIN(a.keys, a.last_key + a.queries);
+  if (!a.mask || a.mask_step == 0 || a.last_key + 1 < keys) return keys;
+  int64_t needed = 1;
+  for (int64_t row = a.mask_row_stride ? a.queries : 1; row-- > 0 && needed < keys;) {
+    const float* mask = a.mask + row * a.mask_row_stride;
+    int64_t end = keys;
+    while (end > kLanes && hn::AllTrue(kF, load(mask + end - kLanes) <= splat(kHidden))) end -= kLanes;
+    while (end > 1 && mask[end - 1] <= kHidden) --end;
+    needed = mask[end - 1] > kSeen ? HWY_MAX(needed, end) : keys;
+  }
+  return needed;
+}
+
+HWY_INLINE bool rows_equal(const float* first, int64_t stride, int64_t rows, int64_t size) {
+  for (int64_t row = rows; stride != 0 && --row > 0;) {
+    auto differs = hn::FirstN(kF, 0);
+    for_vectors(size, [&](int64_t i, int64_t n) {
+      differs = hn::Or(differs, load(first + i, n) != load(first + row * stride + i, n));
+    });
+    if (!hn::AllFalse(kF, differs)) return false;
+  }
+  return true;
+}
+
 template <int kV>
 class Lanes {
  public:
@@ -76,12 +103,14 @@ class Lanes {
         mask_(scores_ + kKeys * kWidth) {}
 
   void attend() {
+    const int64_t keys = keys_in_sight(a_), blocks = (keys + kKeys - 1) / kKeys;
+    for (int64_t row = 0; row < a_.queries; ++row) fetch(a_.query + row * a_.query_stride, a_.depth);
+    for (int64_t key = 0; key < HWY_MIN(keys, kKeys); ++key) fetch(a_.key + key * a_.key_stride, a_.depth);
     read_queries();
     for (int64_t i = 0; i < kWidth; i += kLanes) {
       store(splat(kLowest), peak_ + i);
       store(splat(0), total_ + i);
     }
-    const int64_t keys = HWY_MIN(a_.keys, a_.last_key + a_.queries), blocks = (keys + kKeys - 1) / kKeys;
     const int64_t size = ((keys + blocks - 1) / blocks + kRows - 1) / kRows * kRows;
     for (int64_t first = 0; first < keys; first += size) {
       const int64_t count = HWY_MIN(size, keys - first);
@@ -125,8 +154,10 @@ class Lanes {
   void add_mask(int64_t first, int64_t count) {
     const float *mask = a_.mask + first * a_.mask_step, *moved = mask_;
     const int64_t step = a_.mask_step;
-    if (a_.mask_row_stride == 0) {
-      return for_rows(scores_, 0, count, [&](int64_t key, int64_t, float* at) {
+    if (rows_equal(mask, a_.mask_row_stride, a_.queries, step ? count : 1)) {  // as with padding
+      int64_t plain = 0;
+      while (plain < count && mask[plain * step] == 0) ++plain;
+      return for_rows(scores_, plain, count, [&](int64_t key, int64_t, float* at) {
         store(load(at) + splat(mask[key * step]), at);
       });
     }
