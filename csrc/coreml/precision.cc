@@ -51,6 +51,8 @@ bool applies_mask(const Op& op) { return is_any(op, mil::add, mil::select, mil::
 // A small error in the operand would become a large one, or log(softmax) would become -inf.
 bool needs_exact_operands(const Op& op) {
   if (op.is(mil::cast)) return !mil::is_float(op.output().dtype());
+  // The phase of a quiet bin of a spectrum, atan(y / x), would be that of 0 / 0.
+  if (op.is(mil::atan)) return op[0].from(mil::real_div) != nullptr;
   return is_any(op, mil::floor, mil::ceil, mil::round, mil::floor_div, mil::log);
 }
 

@@ -41,13 +41,14 @@ def test_the_cpu_back_end_does_not_vouch_for_fp16(cli, encoder):
 
 
 @pytest.mark.parametrize("fault", [0, 7, 19])
-def test_the_node_that_loses_precision_is_found(cli, save, fault):
+def test_the_node_that_loses_precision_is_found(cli, save, fault, empty_cache):
     nodes = "up = Add({x}, big) u = MatMul(up, w) [cancel] {y} = Sub(u, big)"
     model = save(chain(20, fault, nodes), initializers=IDENTITY | {"big": np.float32(8000)})
     outcome = cli("verify", model, "--shape", "4x8", *FP16, "--json")
     found = outcome.json["first_divergence"]
     assert (outcome.status, found["node"], found["op_type"]) == (1, "cancel", "Sub")
     assert found["input_error"] < 0.05 < found["error"]
+    assert len(empty_cache.entries()) == 1
 
 
 def test_the_node_that_overflows_is_found(cli, save):

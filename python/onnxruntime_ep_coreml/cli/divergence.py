@@ -6,6 +6,7 @@ choices of precision that are under suspicion.
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -129,9 +130,11 @@ class _Search:
         except Exception:  # a value that cannot be an output, such as one of 4 bits
             return _Probe(agrees=True)
         try:
-            error = max(map(_unmasked_error, self._run(model, self._options), expected))
+            with tempfile.TemporaryDirectory() as cache:  # probes must not evict the user's programs
+                actual = self._run(model, {**self._options, "ModelCacheDirectory": cache})
         except Exception as failure:
             return _Probe(False, None, str(failure), _largest(expected))
+        error = max(map(_unmasked_error, actual, expected))
         return _Probe(error <= self._tolerance, error, None, _largest(expected))
 
     def probe(self, index: int) -> _Probe:

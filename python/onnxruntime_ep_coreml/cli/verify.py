@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated
@@ -67,6 +68,8 @@ def _check(
         wrong = [output.name for output in agreement.outputs if output.error > limit]
     ran = report(session)
     del session
+    # After a failure or a NaN, look for that, and not for an earlier and milder difference.
+    sought = limit if math.isfinite(agreement.error) else sys.float_info.max
     return Verification(
         shapes=workload.shapes,
         backend=ran.backend,
@@ -74,7 +77,9 @@ def _check(
         ignored_options={key: why for key, why in ran.ignored_options.items() if key in given},
         partitions=len(ran.partitions),
         failure=failure,
-        first_divergence=find_divergence(workload, options, wrong, limit, show) if search and wrong else None,
+        first_divergence=find_divergence(workload, options, wrong, sought, show)
+        if search and wrong
+        else None,
         **vars(agreement),
     )
 
@@ -82,7 +87,7 @@ def _check(
 def _about(found: Divergence, fp16: bool) -> Iterator[str]:
     yield f"First node that diverges: {found.node} ({found.op_type})"
     if found.error is None:
-        yield f"  Its inputs agree, and then: {one_line(found.failure or '')}"
+        yield f"  Its inputs differ by {found.input_error:.1e} at most, and it is the first to fail."
     else:
         yield f"  Its inputs differ by {found.input_error:.1e} at most, and its result by {found.error:.1e}."
     if fp16 and found.overflows_fp16:
@@ -105,7 +110,10 @@ def _show(workload: Workload, result: Verification) -> None:
         show_table(["Output", ">Error", ">Cosine"], rows)
         say()
     summary = str(Agreement(result.verdict, result.error, result.tolerance, result.outputs))
-    say(result.failure or summary, {"passed": "green", "failed": "red"}.get(result.verdict, "yellow"))
+    if result.failure:
+        cause = result.failure.rpartition("cannot serve this run: ")[2]
+        summary = f"The run failed on {result.backend}: {cause}"
+    say(summary, {"passed": "green", "failed": "red"}.get(result.verdict, "yellow"))
     if result.first_divergence:
         say("\n".join(_about(result.first_divergence, fp16)))
     if fp16 and result.verdict != "inconclusive":

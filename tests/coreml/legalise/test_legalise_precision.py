@@ -117,6 +117,16 @@ def test_the_logarithm_of_a_small_probability_is_finite(legalise):
     )
 
 
+def test_the_phase_of_a_quiet_signal_is_finite(legalise):
+    legalise(
+        """(float[2,4] x) => (float[2,3] y) {
+            re = MatMul(x, c) im = MatMul(x, s) slope = Div(im, re) y = Atan(slope) }""",
+        {"x": weights(2, 4) * floats([1], [1e-9])},
+        initializers={"c": weights(4, 3), "s": weights(3, 4).T.copy()},
+        fp16=True,
+    )
+
+
 def test_a_sum_of_squares_does_not_overflow(legalise):
     legalise(
         "(float[3] x) => (float[3] y) { q = Mul(x, x) s = ReduceSum(q) n = Sqrt(s) y = Div(x, n) }",
