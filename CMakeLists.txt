@@ -48,6 +48,7 @@ if(NOT APPLE)
 endif()
 
 include(cmake/kernels.cmake)
+include(cmake/xnnpack.cmake)
 
 include(cmake/native.cmake)
 

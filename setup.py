@@ -98,6 +98,8 @@ class BuildWithCMake(build_ext):
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": BUILD / "lib",
             "CMAKE_MAKE_PROGRAM": shutil.which("ninja"),
             "COREML_EP_PYTHON": "ON",
+            "COREML_EP_XNNPACK": os.environ.get("COREML_EP_XNNPACK", "AUTO"),
+            "XNNPACK_SOURCE_DIR": os.environ.get("XNNPACK_SOURCE_DIR", ""),
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
             **{headers.variable: headers.locate() for headers in HEADERS},

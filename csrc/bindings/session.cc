@@ -96,8 +96,14 @@ py::dict describe_shape(const runtime::Specialisation& shape) {
     shapes.append(sizes(input.type.shape));
     values.append(input.data ? py::cast(first_values(input)) : py::none());
   }
+  const std::vector<cpu::StepTime> steps = shape.plan->steps();
+  py::list xnnpack_nodes;
+  for (const cpu::StepTime& step : steps) {
+    if (step.op.starts_with("xnnpack_")) xnnpack_nodes.append(text(shape.plan->node_name(step.node)));
+  }
   return py::dict("counts"_a = describe_counts(shape.counter.read()), "shapes"_a = shapes,
                   "values"_a = values, "specialise_seconds"_a = shape.specialise_seconds,
+                  "steps"_a = steps.size(), "xnnpack_nodes"_a = xnnpack_nodes,
                   "flops"_a = shape.plan->flops(), "arena_bytes"_a = shape.memory_bytes,
                   "status"_a = text_or_none(shape.accelerated ? shape.accelerated->status() : ""));
 }

@@ -15,6 +15,7 @@ class EpilogueOf {
  public:
   explicit EpilogueOf(const Op& op);  // also takes an op with fewer operands, and no parameters of this kind
   Epilogue operator()(const Call& call, int64_t channels) const;
+  const Activation& activation() const { return fixed_.activation; }
   uint32_t overwrite() const { return overwrite_; }
 
  private:

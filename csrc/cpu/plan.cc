@@ -180,6 +180,12 @@ const std::vector<mil::Type>& Plan::output_types() const { return schedule_->out
 int64_t Plan::flops() const { return schedule_->flops; }
 std::string_view Plan::node_name(int node) const { return schedule_->node_name(node); }
 
+std::vector<StepTime> Plan::steps() const {
+  std::vector<StepTime> steps;
+  for (const Schedule::Entry& entry : schedule_->entries) steps.push_back(entry.description);
+  return steps;
+}
+
 void Plan::run(std::span<const void* const> inputs, std::span<void* const> outputs, std::byte* arena,
                const RunOptions& options) const {
   auto body = [&](const Threads& threads) {

@@ -30,6 +30,7 @@ class Plan {
   const std::vector<mil::Type>& output_types() const;
   int64_t flops() const;
   std::string_view node_name(int node) const;
+  std::vector<StepTime> steps() const;  // without times
 
   // One pointer per input and output of the program, noise included. It writes every output, also the
   // constant and passed-through ones. `arena` comes from mil::allocate, and each concurrent run has its own.

@@ -221,7 +221,12 @@ std::string_view Options::backend() const {
   if (text("Precision") == "BFloat16") {
     fail("Precision=BFloat16 is not available in this build. Use Precision=Auto.");
   }
-  if (backend == "XNNPACK") fail("Backend=XNNPACK is not available in this build. Use Backend=CPU.");
+#ifndef COREML_EP_HAS_XNNPACK
+  if (backend == "XNNPACK") {
+    fail("Backend=XNNPACK is not available in this build. Install libxnnpack-dev and libpthreadpool-dev, or ",
+         "set XNNPACK_SOURCE_DIR to its source, and build again; or use Backend=CPU.");
+  }
+#endif
   if (backend == "CoreML" && !has_core_ml()) {
     fail("Backend=CoreML needs macOS 14 or newer and the Python package, through which it predicts. Use ",
          "Backend=Auto to choose by machine, or Backend=Simulator to try the Core ML path in Python. An app ",

@@ -42,6 +42,8 @@ class ShapeReport:
     backend: str  # that served the runs; "CoreML and CPU" if both did
     counts: Counts
     specialise_seconds: float
+    steps: int  # of the CPU plan
+    xnnpack_nodes: tuple[str, ...]  # one for each step that XNNPACK runs; our kernels run the others
     flops: int
     arena_bytes: int
     program: ProgramStatus | None  # None on the CPU back end
@@ -54,6 +56,9 @@ class ShapeReport:
             for name, shape in self.inputs.items()
         ]
         yield f"  {first_few(inputs) or 'no inputs'} on {self.backend}: {self.counts}"
+        if self.backend == "XNNPACK":
+            share = f"{len(self.xnnpack_nodes)} of {counted(self.steps, 'step')}"
+            yield f"    XNNPACK ran {share}: {first_few(self.xnnpack_nodes) or 'none suits it'}"
         if not (program := self.program):
             return
         origin = "from the cache" if program.cached else f"compiled in {program.compile_seconds:.2f} s"
@@ -123,6 +128,8 @@ def _shape_report(shape: dict[str, Any], names: list[str], backend: str) -> Shap
         backend=backend,
         counts=counts,
         specialise_seconds=shape["specialise_seconds"],
+        steps=shape["steps"],
+        xnnpack_nodes=tuple(shape["xnnpack_nodes"]),
         flops=shape["flops"],
         arena_bytes=shape["arena_bytes"],
         program=ProgramStatus.from_dict(json.loads(shape["status"])) if shape["status"] else None,

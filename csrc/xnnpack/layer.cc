@@ -1,0 +1,147 @@
+#include "xnnpack/layer.h"
+
+#include "cpu/channels_last.h"
+#include "mil/ops/convolution.h"
+#include "mil/ops/linear.h"
+
+namespace coreml_ep::xnnpack {
+namespace {
+
+using cpu::WindowAxis;
+using mil::DType;
+using mil::Op;
+using mil::Value;
+using Kind = Layer::Kind;
+
+constexpr int64_t kChannelUnit = 32;        // a multiple of the width of XNNPACK's tiles
+constexpr int64_t kMinPieceWork = 1 << 16;  // multiply-adds
+
+bool is_fixed(Value v) { return !v || v.constant(); }
+
+WindowAxis rows_of(Value x) { return {.in = x.count() / x.dim(-1), .out = x.count() / x.dim(-1)}; }
+
+// Every window must touch the input, so that every piece has some.
+bool take_window(const cpu::Window& window, Value x, Layer& layer) {
+  layer.images = x.dim(0);
+  layer.height = window.height;
+  layer.width = window.width;
+  const auto touches = [](const WindowAxis& a) {
+    return a.pad < a.extent() && a.source(a.out - 1, 0) < a.in;
+  };
+  return x.rank() <= 4 && touches(window.height) && touches(window.width);
+}
+
+// XNNPACK adds a constant bias and clamps.
+void take_epilogue(const Op& op, Layer& layer) {
+  const Value bias = op.inputs.size() > cpu::kBias ? op[cpu::kBias] : Value();
+  const bool extended = op.inputs.size() > cpu::kResidual;
+  const cpu::Activation activation = cpu::EpilogueOf(op).activation();
+  using enum cpu::Activation::Kind;
+  const bool bounds = activation.kind == none || activation.kind == relu || activation.kind == clip;
+  layer.leaves_epilogue = !bounds || !is_fixed(bias) || (extended && (op[cpu::kScale] || op[cpu::kResidual]));
+  if (layer.leaves_epilogue) return;
+  if (bias) layer.bias = bias.constant();
+  if (activation.kind != none) layer.low = activation.kind == relu ? 0 : activation.alpha;
+  if (activation.kind == clip) layer.high = activation.beta;
+}
+
+std::optional<Layer> convolution(const Op& op) {
+  const Value x = op[cpu::kInput], weight = op[cpu::kWeight];
+  Layer layer{.kind = Kind::convolution,
+              .dtype = DType::fp32,
+              .groups = op.integer("groups"),
+              .weight = weight.constant()};
+  if (!layer.weight || !take_window(cpu::window_of(op), x, layer)) return std::nullopt;
+  layer.stored = {1, layer.taps(), layer.groups};
+  if (op.is(cpu::conv_last)) {
+    layer.inputs = weight.dim(1);
+    layer.outputs = weight.dim(0) / layer.groups;
+    layer.stored = {weight.dim(0), layer.inputs, layer.taps()};
+  }
+  take_epilogue(op, layer);
+  return layer;
+}
+
+std::optional<Layer> fully_connected(const Op& op) {
+  const Value x = op[cpu::kInput], weight = op[cpu::kWeight];
+  const bool linear = op.is(mil::linear), transposed = linear || op.flag("transpose_y");
+  if (!weight.constant() || weight.rank() != 2 || x.dtype() != DType::fp32 ||
+      (!linear && op.flag("transpose_x"))) {
+    return std::nullopt;
+  }
+  Layer layer{.kind = Kind::fully_connected,
+              .dtype = DType::fp32,
+              .width = rows_of(x),
+              .inputs = x.dim(-1),
+              .outputs = weight.count() / x.dim(-1),
+              .weight = weight.constant(),
+              .stored = transposed ? mil::AxisSplit{1, 1, weight.count()}
+                                   : mil::AxisSplit{1, weight.dim(0), weight.dim(1)}};
+  take_epilogue(op, layer);
+  return layer;
+}
+
+// XNNPACK's pools skip no input, span several elements, and leave padding out of an average.
+std::optional<Layer> pool(const Op& op) {
+  const bool average = op.flag("average");
+  Layer layer{
+      .kind = average ? Kind::average_pool : Kind::max_pool, .dtype = DType::fp32, .groups = op[0].dim(-1)};
+  const bool padded = std::ranges::any_of(op.param("pad").ints, [](int64_t amount) { return amount > 0; });
+  if (!take_window(cpu::window_of(op), op[0], layer) || layer.taps() == 1 ||
+      layer.height.stride > layer.height.kernel || layer.width.stride > layer.width.kernel ||
+      (average && padded && !op.flag("exclude_padding_from_average"))) {
+    return std::nullopt;
+  }
+  return layer;
+}
+
+// Narrows an axis to some of its outputs, and returns the first input that they read.
+int64_t narrow(WindowAxis& axis, int64_t begin, int64_t end) {
+  const int64_t start = axis.source(begin, 0), first = std::max<int64_t>(start, 0);
+  axis.in = std::min(axis.source(end - 1, 0) + axis.extent(), axis.in) - first;
+  axis.out = end - begin;
+  axis.pad = first - start;
+  return first;
+}
+
+}  // namespace
+
+std::optional<Layer> layer_of(const Op& op) {
+  if (op.inputs.empty() || !op[0] || op[0].count() == 0) return std::nullopt;
+  if (op.is(cpu::conv_last) || op.is(cpu::depthwise_last)) return convolution(op);
+  if (op.is(mil::matmul) || op.is(mil::linear) || op.is(cpu::fused_matmul)) return fully_connected(op);
+  if (op.is(cpu::pool_last)) return pool(op);
+  return std::nullopt;
+}
+
+// Each piece packs the weights that it uses, so threads share the channels where the weights outweigh the
+// input.
+std::vector<Piece> pieces_of(const Layer& l, int64_t count) {
+  const int64_t units = mil::ceil_div(l.outputs, kChannelUnit);
+  const bool by_channels = l.groups == 1 && units > 1 && l.taps() * l.outputs > l.pixels();
+  const bool tall = l.height.in > 1 || l.height.out > 1;
+  const int64_t size = by_channels ? units : l.images > 1 ? l.images : tall ? l.height.out : l.width.out;
+  const int64_t work = l.pixels() * l.output_channels() * l.taps() * l.inputs;
+  count = std::clamp<int64_t>(work / kMinPieceWork, 1, std::min(count, size));
+
+  std::vector<Piece> pieces(count, {l.images, l.height, l.width, 0, l.output_channels(), 0, 0});
+  for (int64_t i = 0; count > 1 && i < count; ++i) {
+    const int64_t begin = size * i / count, end = size * (i + 1) / count;
+    Piece& piece = pieces[i];
+    if (by_channels) {
+      piece.first_channel = begin * kChannelUnit;
+      piece.channels = std::min(end * kChannelUnit, l.outputs) - piece.first_channel;
+    } else if (l.images > 1) {
+      piece.images = end - begin;
+      piece.first_input = begin * l.height.in * l.width.in;
+      piece.first_output = begin * l.height.out * l.width.out;
+    } else {
+      piece.first_input =
+          tall ? narrow(piece.height, begin, end) * l.width.in : narrow(piece.width, begin, end);
+      piece.first_output = tall ? begin * l.width.out : begin;
+    }
+  }
+  return pieces;
+}
+
+}  // namespace coreml_ep::xnnpack
