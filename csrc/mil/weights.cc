@@ -53,6 +53,7 @@ std::optional<Arguments> absorbed(const Op& op, size_t side) {
 struct Projection {
   Op* last;
   Value x, weight, bias;
+  int node;
 };
 
 // The projection that is only rearranged on its way to `v`, and read by nothing else.
@@ -70,7 +71,7 @@ std::optional<Projection> projection_behind(Value v) {
   if (!product || product->flag("transpose_x") || product->flag("transpose_y")) return std::nullopt;
   const Value weight = (*product)[1];
   if (!weight.constant() || weight.rank() != 2 || weight.constant()->small_data()) return std::nullopt;
-  return Projection{last, (*product)[0], weight, bias};
+  return Projection{last, (*product)[0], weight, bias, product->node};
 }
 
 // The weights side by side. They hand their bytes over to the result, so that each is still held once.
@@ -155,7 +156,7 @@ void merge_projections(Builder& b, Program& program) {
     if (!op.is(attention) && !op.is(guarded_attention)) continue;
     const std::vector<Projection> group = shared_projections(op);
     if (group.size() < 2) continue;
-    b.set_node(group[0].last->node);
+    b.set_node(group[0].node);
     const size_t first = program.ops.size();
     const Value merged = merged_product(b, group);
     Ints begin(merged.rank(), 0), end = merged.shape();
