@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from . import _core
@@ -55,7 +56,14 @@ def open_for_inspection(
         settings.add_free_dimension_override_by_name(name, size)
     source = model if isinstance(model, str | os.PathLike | bytes) else model.SerializeToString()
     providers = [(get_ep_name(), parsed), "CPUExecutionProvider"]
-    return onnxruntime.InferenceSession(source, settings, providers=providers, enable_fallback=0)
+    try:
+        return onnxruntime.InferenceSession(source, settings, providers=providers, enable_fallback=0)
+    except Exception:
+        if not isinstance(source, bytes):
+            from ._model_file import load_graph
+
+            load_graph(Path(source))  # a fault in the files gets a clearer error
+        raise
 
 
 def wait_for_compiles(session: onnxruntime.InferenceSession, timeout: float | None = None) -> bool:

@@ -7,6 +7,8 @@ import sys
 import onnx
 import pytest
 
+import onnxruntime_ep_coreml as coreml
+
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 90405214\n"
 READERS = ["explain", "verify", "bench", "profile", "export"]
 COMMANDS = [*READERS, "compile", "cache", "doctor", "selftest"]
@@ -27,6 +29,14 @@ COMMANDS = [*READERS, "compile", "cache", "doctor", "selftest"]
 def test_a_spoilt_model_names_the_cause(cli, encoder, command, spoil, part):
     encoder.write_bytes(spoil(encoder.read_bytes()))
     cli(command, encoder).assert_error(2, str(encoder), part)
+
+
+def test_the_python_functions_name_the_cause_too(encoder):
+    encoder.write_bytes(POINTER)
+    with pytest.raises(ValueError, match="git lfs pull"):
+        coreml.explain(encoder)
+    with pytest.raises(ValueError, match="is a folder"):
+        coreml.export(encoder.parent, encoder.with_suffix(".mlpackage"))
 
 
 def test_a_folder_lists_its_models(cli, encoder):

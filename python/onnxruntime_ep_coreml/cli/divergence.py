@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from .._model_file import bodies
 from .agreement import error_of
-from .model_file import bodies
 from .workload import Workload, open_session, session_settings
 
 _LARGEST_HALF = 65504

@@ -13,8 +13,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from .._model_file import is_lfs_pointer
 from .flags import match_name
-from .model_file import ModelFile, refuse_lfs_pointer
+from .model_file import ModelFile
 from .terminal import BadInputError
 
 Array = NDArray[Any]
@@ -30,7 +31,8 @@ def _read_tensor(path: Path) -> tuple[str, Array]:
 
 
 def _read_file(path: Path, model: ModelFile) -> dict[str, Array]:
-    refuse_lfs_pointer(path)
+    if is_lfs_pointer(path):
+        raise BadInputError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
     try:
         if path.suffix.lower() == ".pb":
             name, array = _read_tensor(path)

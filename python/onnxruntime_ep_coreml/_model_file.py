@@ -1,0 +1,99 @@
+"""Reads a model's graph, or says what is wrong with its files. ONNX Runtime only says that parsing failed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from ._results import first_few
+
+_LFS_POINTER = b"version https://git-lfs"
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or an .npz",
+    b"\x1f\x8b": "a gzip archive",
+    b"<": "a web page; download the raw file instead",
+}
+_LARGEST_PROTOBUF = 2**31
+
+
+def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """The graphs inside an If, Loop or Scan, at every depth."""
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+            for inner in attribute.g.node:
+                yield from bodies(inner)
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(64)
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    return _start_of(path).startswith(_LFS_POINTER)
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    if is_lfs_pointer(path):
+        raise ValueError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def _check_is_file(path: Path) -> None:
+    if path.suffix in (".mlpackage", ".mlmodelc", ".mlmodel"):
+        raise ValueError(f"{path} is a Core ML model. Give the .onnx file that it was made from.")
+    if path.is_dir():
+        inside = sorted(str(each) for pattern in ("*.onnx", "*/*.onnx") for each in path.glob(pattern))
+        advice = f"Give one of: {first_few(inside)}." if inside else "Give an .onnx file."
+        raise ValueError(f"{path} is a folder, not a model. {advice}")
+    if not path.exists():
+        raise ValueError(f"The model {path} does not exist.")
+    if not path.is_file():
+        raise ValueError(f"{path} is not a regular file. Save the model to one first.")
+    if path.stat().st_size == 0:
+        raise ValueError(f"{path} is empty. Download or export it again.")
+    _refuse_lfs_pointer(path)
+    if path.stat().st_size >= _LARGEST_PROTOBUF:
+        raise ValueError(f"{path} is not an ONNX model: those are under 2 GiB, with the rest beside them.")
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        proto = onnx.ModelProto()
+    if proto.HasField("graph") and proto.opset_import:
+        return proto
+    for magic, kind in _OTHER_FORMATS.items():
+        if _start_of(path).lstrip().startswith(magic):
+            raise ValueError(f"{path} is not an ONNX model. It looks like {kind}.")
+    raise ValueError(f"{path} is truncated, or is not an ONNX model. Download or export it again.")
+
+
+def _check_external_data(path: Path, graph: onnx.GraphProto) -> None:
+    needed: dict[Path, int] = {}
+    for each in (graph, *(body for node in graph.node for body in bodies(node))):
+        for tensor in filter(onnx.external_data_helper.uses_external_data, each.initializer):
+            where = onnx.external_data_helper.ExternalDataInfo(tensor)
+            file = path.parent / where.location
+            needed[file] = max(needed.get(file, 0), (where.offset or 0) + (where.length or 0))
+    for file, size in needed.items():
+        if not file.is_file():
+            raise ValueError(f"{path} keeps its weights in {file}, which is missing. Copy it there.")
+        _refuse_lfs_pointer(file)
+        if (found := file.stat().st_size) < size:
+            raise ValueError(f"{file} is truncated: it has {found:,} bytes, and {path} needs {size:,}.")
+
+
+def load_graph(path: Path) -> onnx.ModelProto:
+    """Return the model without its external data, or raise ValueError naming the file and the cause."""
+    try:
+        _check_is_file(path)
+        proto = _parse(path)
+        _check_external_data(path, proto.graph)
+    except OSError as error:
+        raise ValueError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+    return proto
