@@ -1,5 +1,7 @@
 // Dense and grouped convolution with channels last, as a matrix product that has one row for each output
 // position. Rows are not copied: a table points at the input under each tap, or at zeros for padding.
+#include <cmath>
+
 #include "cpu/channels_last.h"
 #include "cpu/narrow.h"
 #include "cpu/winograd.h"
@@ -82,6 +84,7 @@ class Direct {
       gemm.runs = find_runs(call.in(kInput), block);
       gemm.taps = runs_;
     }
+    if (groups_ == 1) gemm.next_input = input_after(call.in(kInput), block);
     for (int64_t g = groups.begin; g < groups.end; ++g) {
       gemm.run_offset = g * (inputs_ / groups_);
       if (pointwise_) gemm.a = call.in(kInput) + block.row * inputs_ + gemm.run_offset;
@@ -90,6 +93,19 @@ class Direct {
       gemm.epilogue = epilogue.at(block.row, g * n_);
       multiply(gemm, {0, block.rows, block.column, block.columns});
     }
+  }
+
+  // Roughly the part of the input that the next block reads and this one does not.
+  std::span<const float> input_after(const float* x, const Block& block) const {
+    const int64_t positions = m_ / w_.out_count() * w_.in_count();
+    const int64_t reach =
+        w_.height.source(0, w_.height.kernel - 1) * w_.width.in + w_.width.source(0, w_.width.kernel - 1);
+    const double ratio = static_cast<double>(positions) / static_cast<double>(m_);
+    const auto source = [&](int64_t row) {
+      return x + std::clamp<int64_t>(std::llround(static_cast<double>(row) * ratio) + reach, 0, positions) *
+                     inputs_;
+    };
+    return {source(block.row + block.rows), source(block.row + 2 * block.rows)};
   }
 
   // The table for Gemm::runs, in this thread's scratch.

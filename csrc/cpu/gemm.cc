@@ -1,7 +1,5 @@
 #include "cpu/gemm.h"
 
-#include <limits>
-
 #include "cpu/isa.h"
 #include "cpu/kernels/gemm.h"
 #include "cpu/narrow.h"
@@ -15,11 +13,11 @@ using mil::round_up;
 // A slice of a panel this deep, the next one and a block of the left operand share the second-level cache.
 constexpr int64_t kMaxDepth = 512;
 constexpr int64_t kLeftFloats = 80 << 10;
+constexpr int64_t kResidentFloats = 32 << 10;
+constexpr int64_t kFetchDistance = 1024;   // floats: a page, since the hardware does not look past one
 constexpr int64_t kRowUnit = 24;           // a multiple of every tile's rows
 constexpr int64_t kMinTaskWork = 1 << 17;  // multiply-adds; a few microseconds
 constexpr int64_t kTasksPerThread = 8;     // so that a delayed thread's share can be taken over
-
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 const GemmKernels& table() { return kernels<GemmKernels>(); }
 
@@ -66,6 +64,14 @@ class Slices {
  private:
   int64_t taps_, run_, depth_, taps_at_once_ = 1;
 };
+
+// Small weights stay in cache from block to block, and then it is the left operand that is waited for.
+std::span<const float> input_to_fetch(const Gemm& g, const Block& block) {
+  if (!g.streamed || g.k * g.n > kResidentFloats || block.columns == 0) return {};
+  const int64_t row = block.row + block.rows, rows = std::min(block.rows, g.m - row);
+  if (rows == 0 || g.runs || g.a_stride != g.k) return g.next_input;
+  return {g.a + row * g.k, static_cast<size_t>(rows * g.k)};
+}
 
 }  // namespace
 
@@ -123,24 +129,6 @@ PackedWeight pack_constant(const mil::ConstantRef& constant, bool transposed, in
   return weight;
 }
 
-Epilogue Epilogue::at(int64_t row, int64_t column) const {
-  Epilogue moved = *this;
-  if (scale) moved.scale += column;
-  if (bias) moved.bias += column;
-  if (residual) moved.residual += row * residual_stride + column;
-  return moved;
-}
-
-Finish Epilogue::in_registers() const {
-  Finish finish{alpha, scale, bias, residual, -kInfinity, kInfinity};
-  if (activation.kind == Activation::Kind::relu) finish.low = 0;
-  if (activation.kind == Activation::Kind::clip) {
-    finish.low = activation.alpha;
-    finish.high = activation.beta;
-  }
-  return finish;
-}
-
 void Epilogue::afterwards(float* result, int64_t stride, int64_t rows, int64_t columns) const {
   using enum Activation::Kind;
   if (activation.kind == none || activation.kind == relu || activation.kind == clip) return;
@@ -163,6 +151,10 @@ void multiply(const Gemm& g, const Block& block) {
   const auto weights = [&](int64_t column, const Slice& slice) {
     return g.b + column * g.k + slices.start(slice) * width(column);
   };
+
+  const std::span<const float> next_input = input_to_fetch(g, block);
+  const int64_t share =
+      next_input.empty() ? 0 : std::ssize(next_input) / ceil_div(block.columns, kernel.panel);
 
   PanelProduct p{.rows = block.rows, .a_stride = g.a_stride, .runs_stride = g.m, .c_stride = g.c_stride};
   for (Slice slice = slices.at(0, 0), next; slice.taps > 0; slice = next) {
@@ -188,14 +180,19 @@ void multiply(const Gemm& g, const Block& block) {
         p.finish.residual = p.c;
       }
       if (!last) {
-        p.finish.low = -kInfinity;
-        p.finish.high = kInfinity;
+        p.finish.low = -kUnbounded;
+        p.finish.high = kUnbounded;
       }
-      p.upcoming = !g.streamed                   ? nullptr
-                   : one_tile                    ? p.b + 1024
-                   : column + kernel.panel < end ? weights(column + kernel.panel, slice)
-                   : last                        ? g.b + packed_size(g.k, end)
-                                                 : weights(block.column, next);
+      if (share > 0) {
+        p.upcoming = next_input.data() + (column - block.column) / kernel.panel * share;
+        p.upcoming_count = first ? share : 0;
+      } else if (g.streamed) {
+        p.upcoming = one_tile                      ? p.b + kFetchDistance
+                     : column + kernel.panel < end ? weights(column + kernel.panel, slice)
+                     : last                        ? g.b + packed_size(g.k, end)
+                                                   : weights(block.column, next);
+        p.upcoming_count = p.taps * p.depth * p.b_stride;
+      }
       kernel.multiply(p);
     }
   }

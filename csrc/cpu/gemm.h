@@ -36,9 +36,20 @@ struct Epilogue {
   Activation activation = {};
 
   // The same for the part of the result that starts here.
-  Epilogue at(int64_t row, int64_t column) const;
+  Epilogue at(int64_t row, int64_t column) const {
+    return {alpha,
+            scale ? scale + column : nullptr,
+            bias ? bias + column : nullptr,
+            residual ? residual + row * residual_stride + column : nullptr,
+            residual_stride,
+            activation};
+  }
   // A kernel does this part in registers, and the rest on a block of the result that is still in cache.
-  Finish in_registers() const;
+  Finish in_registers() const {
+    const bool clips = activation.kind == Activation::Kind::clip;
+    const float low = clips ? activation.alpha : activation.kind == Activation::Kind::relu ? 0 : -kUnbounded;
+    return {alpha, scale, bias, residual, low, clips ? activation.beta : kUnbounded};
+  }
   void afterwards(float* result, int64_t stride, int64_t rows, int64_t columns) const;
 };
 
@@ -57,6 +68,7 @@ struct Gemm {
   int64_t taps = 1, run_offset = 0;
   int64_t fold = 1;       // see narrow.h
   bool streamed = false;  // b is probably not in this core's cache, so it is fetched ahead of its use
+  std::span<const float> next_input = {};  // what this thread will probably multiply next
 };
 
 // These use no thread_scratch.

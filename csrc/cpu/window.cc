@@ -2,12 +2,6 @@
 
 namespace coreml_ep::cpu {
 
-Range WindowAxis::inside(int64_t first, int64_t step, int64_t count) const {
-  const int64_t begin = first >= 0 ? 0 : std::min(mil::ceil_div(-first, step), count);
-  const int64_t end = first + (count - 1) * step < in ? count : mil::ceil_div(in - first, step);
-  return {begin, std::max(begin, end)};
-}
-
 Window::Window(const Op& op, const Shape& in, const Shape& out, const Shape& kernel) {
   const Ints strides = op.ints("strides"), pad = op.ints("pad");
   const bool dilated = std::ranges::count(op.def->params, "dilations") != 0;

@@ -11,6 +11,13 @@ struct Range {
   int64_t size() const { return end - begin; }
 };
 
+// Which of the `count` indices first, first + step and so on lie in [0, size).
+inline Range inside(int64_t first, int64_t step, int64_t count, int64_t size) {
+  const int64_t begin = first >= 0 ? 0 : std::min(mil::ceil_div(-first, step), count);
+  const int64_t end = first + (count - 1) * step < size ? count : mil::ceil_div(size - first, step);
+  return {begin, std::max(begin, end)};
+}
+
 struct WindowAxis {
   int64_t in = 1, out = 1, kernel = 1, stride = 1, dilation = 1, pad = 0;  // `pad` is before
 
@@ -18,11 +25,8 @@ struct WindowAxis {
   int64_t extent() const { return (kernel - 1) * dilation + 1; }
   bool is_identity() const { return kernel == 1 && stride == 1 && pad == 0 && in == out; }
   // The taps of one position, and the positions of one tap, that fall inside the input.
-  Range taps_inside(int64_t position) const { return inside(source(position, 0), dilation, kernel); }
-  Range positions_inside(int64_t tap) const { return inside(source(0, tap), stride, out); }
-
- private:
-  Range inside(int64_t first, int64_t step, int64_t count) const;
+  Range taps_inside(int64_t position) const { return inside(source(position, 0), dilation, kernel, in); }
+  Range positions_inside(int64_t tap) const { return inside(source(0, tap), stride, out, in); }
 };
 
 struct Window {

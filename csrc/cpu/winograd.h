@@ -1,5 +1,5 @@
 // Convolution with fewer multiplications: tiles of the input are transformed, multiplied with transformed
-// weights plane by plane, and transformed back. It serves 3×3 kernels and kernels along the last axis alone.
+// weights plane by plane, and transformed back. It serves 3×3, 5×5 and kernels along the last axis alone.
 #pragma once
 
 #include "cpu/step.h"

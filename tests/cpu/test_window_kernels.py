@@ -77,15 +77,16 @@ def test_any_transposed_convolution(check, seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_3x3_convolution_in_tiles(check, seed):
+def test_square_convolution_in_tiles(check, seed):
     rng = np.random.default_rng(seed)
     inputs, outputs = rng.integers(40, 140, 2).tolist()
-    x = [1 + seed % 2, inputs, *rng.integers(7, 44, 2).tolist()]
+    x = [1 + seed % 2, inputs, *rng.integers(9, 44, 2).tolist()]
     window = {"pads": rng.integers(0, 4, 4).tolist(), "dilations": rng.choice([1, 1, 2], 2).tolist()}
-    check_convolution(check, x, [outputs, inputs, 3, 3], then=("Relu(c)", "Tanh(c)")[seed % 3 == 0], **window)
+    taps, then = (5 if seed % 5 == 0 else 3), ("Relu(c)", "Tanh(c)")[seed % 3 == 0]
+    check_convolution(check, x, [outputs, inputs, taps, taps], then=then, **window)
 
 
-@pytest.mark.parametrize("taps", range(2, 18))
+@pytest.mark.parametrize("taps", [*range(2, 14), 16, 21, 25, 26])
 def test_long_convolution_in_tiles(check, taps):
     rng = np.random.default_rng(taps)
     inputs, outputs = rng.integers(60, 140, 2).tolist()

@@ -5,12 +5,14 @@
 
 namespace coreml_ep::cpu {
 
+inline constexpr float kUnbounded = __builtin_inff();
+
 // result = clamp(alpha * scale * sum + bias + residual, low, high)
 struct Finish {
   float alpha;
   const float *scale, *bias;  // by channel; each may be null
   const float* residual;      // may be null
-  float low, high;            // infinite if nothing is clamped
+  float low, high;            // unbounded if nothing is clamped
 };
 
 }  // namespace coreml_ep::cpu

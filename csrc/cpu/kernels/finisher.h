@@ -26,6 +26,11 @@ class Finisher {
     store(clamp(sum, low_, high_), result_ + offset, count_);
   }
 
+  HWY_INLINE void fetch(int64_t offset) const {
+    __builtin_prefetch(result_ + offset, 1, 2);
+    if (residual_) __builtin_prefetch(residual_ + offset, 0, 2);
+  }
+
  private:
   Vec scale_, bias_, low_, high_;
   const float* residual_;

@@ -15,7 +15,7 @@ constexpr int kLine = 16;  // floats in a cache line
 // Narrow panels leave room for more rows, which they need to hide the latency of a multiply-add.
 constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : 8; }
 
-// The share of the upcoming weights that one tile fetches into the second-level cache.
+// The share of the upcoming data that one tile fetches into the second-level cache.
 struct Lookahead {
   const char* from;
   int64_t step;  // bytes for each row of the panel
@@ -46,7 +46,7 @@ HWY_INLINE void finish(const PanelProduct& p, int64_t row, Vec (&sums)[kRows][kV
     each([&](Vec& sum, int r, int v)
              COREML_EP_INLINE { sum = hn::Add(sum, load(residual + r * stride + v * kLanes, width(v))); });
   }
-  if (f.low > -__builtin_inff() || f.high < __builtin_inff()) {
+  if (f.low > -kUnbounded || f.high < kUnbounded) {
     const Vec low = splat(f.low), high = splat(f.high);
     each([&](Vec& sum, int, int) COREML_EP_INLINE { sum = clamp(sum, low, high); });
   }
@@ -98,10 +98,12 @@ void multiply(const PanelProduct& p) {
   if constexpr (kVectors > 1) {
     if (p.columns <= (kVectors - 1) * kLanes) return multiply<kVectors - 1>(p);
   }
-  constexpr int64_t kRows = tile_rows(kVectors), kRowBytes = kVectors * kLanes * sizeof(float);
-  const int64_t tiles = (p.rows + kRows - 1) / kRows;
-  Lookahead ahead{reinterpret_cast<const char*>(p.upcoming ? p.upcoming : p.b),
-                  p.upcoming ? (kRowBytes + tiles - 1) / tiles : 0};
+  constexpr int64_t kRows = tile_rows(kVectors);
+  Lookahead ahead{reinterpret_cast<const char*>(p.b), 0};
+  if (p.upcoming_count > 0 && p.depth > 0) {
+    const int64_t steps = (p.rows + kRows - 1) / kRows * p.taps * p.depth;
+    ahead = {reinterpret_cast<const char*>(p.upcoming), (p.upcoming_count * 4 + steps - 1) / steps};
+  }
   for (int64_t row = 0; row < p.rows;) {
     // The last two tiles share their rows evenly, since a very short tile waits for its loads.
     const int64_t left = p.rows - row;

@@ -24,7 +24,8 @@ struct PanelProduct {
   int64_t c_stride;
   Finish finish;
   int64_t residual_stride;
-  const float* upcoming;  // as many floats as this part of b has are fetched from here meanwhile; or null
+  const float* upcoming;  // this many floats are fetched into the second-level cache meanwhile
+  int64_t upcoming_count;
 };
 
 struct GemmKernels {

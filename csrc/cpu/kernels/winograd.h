@@ -1,4 +1,5 @@
-// The transforms of one square tile for 3×3 convolution, F(2×2, 3×3) and F(4×4, 3×3), with channels last.
+// The transforms of one tile of a fast convolution, with channels last. A tile is a line or a square.
+// Along an axis it is a polynomial, which is evaluated at chosen points; each value goes to its own plane.
 #pragma once
 
 #include <cstdint>
@@ -7,26 +8,32 @@
 
 namespace coreml_ep::cpu {
 
-// F(4, 3) evaluates at 0, these, their negatives and infinity. They round less than 1 and 2 would.
+// The points for 4 inputs are 0, 1, -1 and infinity. Those for 6 are 0, these two with their negatives in
+// turn, and infinity: they round less than 1 and 2 would. More real points would amplify rounding errors, so
+// longer tiles have 0, 1, -1, the other roots of unity above the real axis, and infinity.
 inline constexpr float kNearPoint = 0.625F, kFarPoint = 1.5F;
 
-// The part of a tile that lies inside its image.
-struct SquareTile {
-  int64_t origin;                 // the offset of its first position, which may be outside
-  int64_t row_step, column_step;  // in floats
-  int64_t top, bottom, left, right;
+// A complex point has three planes: with Re - i Im as its value, they hold Re + Im, Re and Im.
+constexpr int products_for(int inputs) { return inputs <= 6 ? inputs : inputs / 2 * 3 - 2; }
+
+struct Tile {
+  int64_t origin;                    // the offset of its first position, which may be outside the image
+  int64_t row_step, column_step;     // in floats
+  int64_t top, bottom, left, right;  // the part that lies inside
   int64_t channels;
+  int64_t plane_step;  // each plane is padded to whole vectors
+  int64_t ahead;       // the distance to the next tile, which is fetched meanwhile
 };
 
-// Both take the planes of a tile as `plane_step` floats apart, each padded to whole vectors.
-struct SquareTransforms {
-  void (*forward)(const SquareTile& tile, const float* x, float* planes, int64_t plane_step);
-  void (*backward)(const SquareTile& tile, const float* planes, int64_t plane_step, const Finish& finish,
-                   float* out);
+struct TileTransforms {
+  int inputs;  // along an axis
+  void (*forward)(const Tile& tile, const float* x, float* planes);
+  // `outputs` is inputs - taps + 1.
+  void (*backward)(const Tile& tile, int64_t outputs, const float* planes, const Finish& finish, float* y);
 };
 
 struct WinogradKernels {
-  SquareTransforms two, four;
+  TileTransforms squares[2], lines[5];  // shortest first
 };
 
 }  // namespace coreml_ep::cpu
