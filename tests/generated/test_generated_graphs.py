@@ -1,0 +1,91 @@
+"""Random graphs against ONNX Runtime: on the CPU back end, on the Simulator, and without each optional pass.
+
+ORT_COREML_GRAPHS sets the number of graphs and draws fresh ones; `make fuzz` does that.
+"""
+
+import collections
+import contextlib
+import os
+import random
+import tempfile
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from generated import layer_moves, pattern_moves, tensor_moves
+from generated.growing import Graph, Unfit, is_near, scale_of
+from harness import assert_close, assert_placed, open_session, session_options
+from harness.checking import STRICT
+from onnxruntime_ep_coreml import _core
+from onnxruntime_ep_coreml._session import native_session
+
+MOVES = tensor_moves.MOVES + layer_moves.MOVES + pattern_moves.MOVES
+LONG_RUN = int(os.getenv("ORT_COREML_GRAPHS", "0"))
+PASSES = sorted(_core.optional_passes())
+
+
+def grow(seed, steps):
+    """Each byte of `steps` is a move. Its choices have a seed of their own, so shrinking can drop the others."""
+    graph = Graph()
+    for i, step in enumerate(steps):
+        graph.reseed(seed, step, steps[:i].count(step))
+        with contextlib.suppress(Unfit):
+            MOVES[(seed + step) % len(MOVES)](graph)
+    return graph.finish() if graph.results else None
+
+
+CASES = st.builds(grow, st.integers(0, 2**32), st.binary(min_size=1, max_size=9)).filter(bool)
+
+
+def assert_only_doubles_are_refused(session, case):
+    if not any(a.name == "to" and a.i == 11 for node in case.model.graph.node for a in node.attribute):
+        assert_placed(session, partitions=None)
+    refusals = native_session(session).refusals()
+    assert all(each["cause"] == "trivial" or "double" in each["reason"] for each in refusals), refusals
+
+
+def compare(session, case, label):
+    feeds = {name: np.array(array) for name, array in case.feeds.items()}
+    for output, actual in zip(case.outputs, session.run(None, feeds), strict=True):
+        if not is_near(actual, output.array, output.tolerance):
+            atol = output.tolerance * scale_of(output.array) if actual.dtype.kind == "f" else 0
+            assert_close(actual, output.array, rtol=0, atol=atol, label=f"{output.name} {label}")
+
+
+def check_case(case):
+    model = case.model.SerializeToString()
+    with tempfile.TemporaryDirectory() as cache:
+        for backend, options in {"CPU": {}, "Simulator": STRICT | {"ModelCacheDirectory": cache}}.items():
+            session = open_session(model, session_options(optimize=False), Backend=backend, **options)
+            assert_only_doubles_are_refused(session, case)
+            for run in ("first", "second"):
+                compare(session, case, f"on the {backend}, in its {run} run")
+    settings = session_options(optimize=False, threads=1)
+    # Opening a session costs more than running it, so each graph tries two of the passes alone.
+    for name in ["all", *random.Random(model).sample(PASSES, 2)]:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("ORT_COREML_DISABLE_PASSES", name)
+            compare(open_session(model, settings), case, f"without {name}")
+
+
+def test_generated_graphs_agree_with_onnx_runtime():
+    operators = collections.Counter()
+
+    @settings(
+        max_examples=LONG_RUN or 300,
+        derandomize=not LONG_RUN,
+        deadline=None,
+        database=None,
+        print_blob=True,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(CASES)
+    def agrees(case):
+        check_case(case)
+        operators.update(node.op_type for node in case.model.graph.node)
+
+    agrees()
+    print(f"{operators.total()} nodes of {len(operators)} operators, with {len(PASSES)} passes")
+    assert len(operators) > 50
