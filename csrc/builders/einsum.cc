@@ -129,6 +129,7 @@ Operand contract(const Operand& x, const Operand& y, const Labels& needed) {
       those(x.labels, [&](int64_t label) { return y.has(label) && !needed.contains(label); });
   const Labels rows = those(x.labels, [&](int64_t label) { return !y.has(label); });
   const Labels columns = those(y.labels, [&](int64_t label) { return !x.has(label); });
+  if (rows.empty() && columns.empty()) return summed_to({x.value * y.ordered(x.labels), x.labels}, needed);
   // Where y ends with the summed labels, the product reads it transposed instead of copying it.
   const bool transposed = !inner.empty() && inner.contains(y.labels.back());
   const Value left = x.grouped({batch, rows, inner});

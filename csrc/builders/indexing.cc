@@ -138,6 +138,12 @@ Emitter scatter_nd(Node& node) {
   };
 }
 
+// For operators whose positions do not count from the end: a negative one is moved out of range.
+Value from_the_front(Value positions, int64_t size) {
+  return mil::select(mil::less(positions, mil::like(positions, 0)), positions - mil::like(positions, size),
+                     positions);
+}
+
 Emitter tensor_scatter(Node& node) {
   enum class Mode : uint8_t { linear, circular };
   const bool circular = choice<Mode>(node, "mode", {"linear", "circular"}) == Mode::circular;
@@ -152,8 +158,8 @@ Emitter tensor_scatter(Node& node) {
     if (update.count() == 0) return cache;
     const Value starts = in[2] ? in[2] : mil::full(b.integer(0), {batch});
     Value positions = mil::reshape(starts, {batch, 1, 1}) + mil::arange(b, length, DType::int64);
-    positions =
-        circular ? mil::floor_mod(positions, b.integer(capacity)) : checked_offsets(positions, capacity, 1);
+    positions = circular ? mil::floor_mod(positions, b.integer(capacity))
+                         : checked_offsets(from_the_front(positions, capacity), capacity, 1);
     const int64_t lanes = mil::product(cache.shape().first(axis));
     const Value lane_starts = mil::arange(b, lanes, DType::int64) * b.integer(capacity);
     const Value rows = mil::reshape(lane_starts, {batch, lanes / batch, 1}) + positions;

@@ -83,3 +83,13 @@ def test_an_index_out_of_range_is_an_error_and_the_session_survives(backend, nod
     with pytest.raises(Fail, match=f"lookup.*index {index} is out of range for a size of 3"):
         session.run(None, make_feeds(model, {"i": [[0, index]]}))
     assert np.isfinite(session.run(None, make_feeds(model, {"i": [[0, 2]]}))[0]).all()
+
+
+@pytest.mark.parametrize("start", [-1, 3])
+def test_tensor_scatter_refuses_to_write_outside_the_cache(backend, start):
+    graph = "(float[1,4,2] x, float[1,2,2] u, int64[1] at) => (float[] y) { y = TensorScatter(x, u, at) }"
+    model = make_model(graph, opset=24)
+    session = open_session(model, Backend=backend, **STRICT)
+    assert_placed(session)
+    with pytest.raises(Fail, match="out of range"):
+        session.run(None, make_feeds(model, {"at": [start]}))

@@ -1,8 +1,8 @@
 """A random graph that grows node by node, and is valid and well conditioned at every step.
 
-ONNX Runtime evaluates each node as it is added, which gives later nodes real shapes and values to fit. It also
-evaluates two shadows of the graph, with rounding errors of opposite signs. A node whose shadows stray is left
-out, so a difference from the provider is never just amplified rounding.
+ONNX Runtime evaluates each node as it is added, which gives later nodes real shapes and values to fit.
+It also evaluates two shadows of the graph, with rounding errors of opposite signs. A node whose shadows
+stray is left out, so that a difference from the provider is more than amplified rounding.
 """
 
 from dataclasses import dataclass
@@ -178,9 +178,9 @@ class Graph:
         return earlier if earlier and self.sometimes() else self.given(self.numbers(shape, dtype))
 
     def add(self, op, *inputs, outputs=1, rounds=True, **attributes):
-        """Add a node and return its results. A list is an int64 constant; a float has the first tensor's type.
+        """Add a node and return its results. A list is an int64 constant; a float has the tensors' type.
 
-        Without `rounds`, equal inputs give every implementation equal results.
+        `rounds` scales its rounding error. Without any, equal inputs give all implementations equal results.
         """
         first = next((each for each in inputs if isinstance(each, Tensor)), None)
         inputs = [self._operand(each, first) for each in inputs]
@@ -234,7 +234,7 @@ class Graph:
         def rounded(array, scale):
             if not rounds or array.dtype.type not in ROUNDING:
                 return array
-            error = random.uniform(0.6, 1, array.shape) * random.choice([-1, 1], array.shape)
+            error = rounds * random.uniform(0.6, 1, array.shape) * random.choice([-1, 1], array.shape)
             return np.asarray(
                 array + (1 - 2 * side) * ROUNDING[array.dtype.type] * error * scale, array.dtype
             )

@@ -1,4 +1,4 @@
-"""Ways to extend a graph with whole layers: windows, norms, sampling, recurrence, signals and quantisation."""
+"""Ways to extend a graph with layers: windows, norms, sampling, recurrence, signals and quantisation."""
 
 import numpy as np
 
@@ -153,7 +153,7 @@ def fourier(g):
     if x.shape[1] > 65:
         raise Unfit  # ONNX Runtime's own error grows too large
     signal = g.add("Unsqueeze", x, [-1], rounds=False)
-    g.add("DFT", signal, None, g.constant(1), onesided=g.integer(0, 1))
+    g.add("DFT", signal, None, g.constant(1), onesided=g.integer(0, 1), rounds=8)
 
 
 def attention(g):

@@ -1,4 +1,4 @@
-"""The patterns that passes fuse, as exporters write them, and with small changes that must stop the fusion."""
+"""The patterns that passes fuse, as exporters write them, and with small changes that forbid it."""
 
 import numpy as np
 

@@ -8,36 +8,10 @@ from generated.growing import ANY, FLOATS, MAX_RANK, NUMBERS, WIDE, Unfit
 INTEGERS = NUMBERS[2:]
 RANKED = (1, MAX_RANK)
 # ONNX Runtime's other functions each treat NaN and infinity in a way of their own.
-IEEE_FUNCTIONS = [
-    "Exp",
-    "Log",
-    "Sqrt",
-    "Tanh",
-    "Erf",
-    "Sin",
-    "Cos",
-    "Atan",
-    "Sinh",
-    "Cosh",
-    "Asin",
-    "Acos",
-    "Asinh",
-    "Acosh",
-    "Atanh",
-]
-ACTIVATIONS = [
-    "Sigmoid",
-    "Gelu",
-    "HardSwish",
-    "HardSigmoid",
-    "LeakyRelu",
-    "Elu",
-    "Selu",
-    "Softplus",
-    "Softsign",
-    "Mish",
-    "Tan",
-]
+IEEE_FUNCTIONS = ["Exp", "Log", "Sqrt", "Tanh", "Erf", "Sin", "Cos", "Atan", "Sinh", "Cosh", "Asin", "Acos"]
+IEEE_FUNCTIONS += ["Asinh", "Acosh", "Atanh"]
+ACTIVATIONS = ["Sigmoid", "Gelu", "HardSwish", "HardSigmoid", "LeakyRelu", "Elu", "Selu", "Softplus", "Mish"]
+ACTIVATIONS += ["Softsign", "Tan"]
 REDUCTIONS = ["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp"]
 
 
@@ -202,7 +176,7 @@ def split(g):
 
 
 def repeat(g):
-    x = g.tensor(ANY, RANKED, special=True, empty=False)
+    x = g.tensor(ANY, RANKED, special=True)
     if g.sometimes():
         g.add("Tile", x, resized([1] * x.rank, g.axis(x.rank), g.integer(0, 3)), rounds=False)
     else:
@@ -219,7 +193,7 @@ def pad(g):
 
 
 def triangle(g):
-    x = g.tensor(ANY, (2, MAX_RANK), special=True, empty=False)
+    x = g.tensor(ANY, (2, MAX_RANK), special=True)
     g.add("Trilu", x, g.given(np.int64(g.integer(-2, 2))), upper=g.integer(0, 1), rounds=False)
 
 
@@ -273,7 +247,7 @@ def scatter_elements(g):
 def reduction(g):
     kind = g.one_of(*REDUCTIONS)
     types = WIDE if kind in ("Sum", "Max", "Min", "L1") else FLOATS
-    x = g.tensor(types, RANKED, special=kind in ("Sum", "Mean", "L1"), empty=False)
+    x = g.tensor(types, RANKED, special=kind in ("Sum", "Mean", "L1"), empty=kind in ("Sum", "Prod", "L2"))
     g.add(f"Reduce{kind}", x, g.axes(x.rank), keepdims=g.integer(0, 1), rounds=kind not in ("Max", "Min"))
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from generated import layer_moves, pattern_moves, tensor_moves
 from generated.growing import Graph, Unfit, is_near, scale_of
@@ -27,7 +28,7 @@ PASSES = sorted(_core.optional_passes())
 
 
 def grow(seed, steps):
-    """Each byte of `steps` is a move. Its choices have a seed of their own, so shrinking can drop the others."""
+    """Each byte of `steps` is a move, with a seed of its own so that shrinking can drop the others."""
     graph = Graph()
     for i, step in enumerate(steps):
         graph.reseed(seed, step, steps[:i].count(step))
@@ -54,12 +55,25 @@ def compare(session, case, label):
             assert_close(actual, output.array, rtol=0, atol=atol, label=f"{output.name} {label}")
 
 
+def run_with_other_shapes(session, case):
+    """The feeds may no longer fit together. Either way, nothing of this run may reach the next."""
+    changed = max((size for array in case.feeds.values() for size in array.shape[:2]), default=0)
+    feeds = {
+        name: np.resize(array, [size + (size == changed) for size in array.shape])
+        for name, array in case.feeds.items()
+    }
+    with contextlib.suppress(Fail, InvalidArgument):
+        session.run(None, feeds)
+
+
 def check_case(case):
     model = case.model.SerializeToString()
     with tempfile.TemporaryDirectory() as cache:
         for backend, options in {"CPU": {}, "Simulator": STRICT | {"ModelCacheDirectory": cache}}.items():
             session = open_session(model, session_options(optimize=False), Backend=backend, **options)
             assert_only_doubles_are_refused(session, case)
+            if backend == "CPU":
+                run_with_other_shapes(session, case)
             for run in ("first", "second"):
                 compare(session, case, f"on the {backend}, in its {run} run")
     settings = session_options(optimize=False, threads=1)
