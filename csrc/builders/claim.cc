@@ -45,6 +45,8 @@ Claim::Claim(const Graph& graph, const GraphNode& node) {
   random = view.random_;
 }
 
+const NodeBuilder& builder_of(std::string_view name) { return registry().at(name); }
+
 std::vector<std::string> operator_names() {
   std::vector<std::string> names;
   for (const auto& entry : registry()) names.emplace_back(entry.first);

@@ -15,5 +15,6 @@ struct Claim {
 };
 
 std::vector<std::string> operator_names();
+const NodeBuilder& builder_of(std::string_view name);  // for an operator that wraps another
 
 }  // namespace coreml_ep::builders

@@ -1,5 +1,6 @@
 // The attention operators that ONNX Runtime's optimisers and model builders put into exports.
 #include "builders/attention.h"
+#include "builders/quantization.h"
 #include "mil/ops/cache.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/linear.h"
@@ -48,33 +49,52 @@ struct MaskedHeads {
   bool causal;
 };
 
-// Projects its input to queries, keys and values. The past is keys and values, stacked.
-Emitter attention(Node& node) {
-  const MaskedHeads form(node);
-  const Ints sizes = node.ints("qkv_hidden_sizes");
-  if (!sizes.empty() && sizes.size() != 3) node.refuse("its qkv_hidden_sizes are not three");
-  if (node.flag("do_rotary")) node.refuse("it rotates without tables");
-  if (node.flag("past_present_share_buffer")) node.refuse("its past and present share a buffer");
-  if (node.has_input(3) && node.input(3).shape && node.input(3).shape->size() == 4) {
-    node.refuse("its mask has rank 4");
+// Attention over queries, keys and values that stand side by side. The past is keys and values, stacked.
+class SelfAttention {
+ public:
+  SelfAttention(Node& node, size_t mask)
+      : form_(node), sizes_(node.ints("qkv_hidden_sizes")), has_present_(node.has_output(1)) {
+    if (!sizes_.empty() && sizes_.size() != 3) node.refuse("its qkv_hidden_sizes are not three");
+    if (node.flag("do_rotary")) node.refuse("it rotates without tables");
+    if (node.flag("past_present_share_buffer")) node.refuse("its past and present share a buffer");
+    if (node.has_input(mask) && node.input(mask).shape && node.input(mask).shape->size() == 4) {
+      node.refuse("its mask has rank 4");
+    }
+    node.ignore("rotary_embedding_dim");
   }
-  node.ignore("rotary_embedding_dim");
-  const bool has_present = node.has_output(1);
-  return [=](Builder&, Inputs in) -> Outputs {
-    expect_rank(in[1], 2, "the weights");
-    expect_rank(in[4], 5, "the past");
-    Value projected = dot(in[0], in[1]);
-    if (in[2]) projected = projected + in[2];
-    const int64_t total = projected.dim(-1), size = sizes.empty() ? total / 3 : sizes[0];
+
+  Outputs operator()(Value projected, Value mask, Value past, Value bias) const {
+    expect_rank(past, 5, "the past");
+    const int64_t total = projected.dim(-1), size = sizes_.empty() ? total / 3 : sizes_[0];
     const auto part = [&](int64_t begin, int64_t end) {
-      return split_heads(slice(projected, -1, begin, end), form.heads);
+      return split_heads(slice(projected, -1, begin, end), form_.heads);
     };
-    const auto past = [&](int64_t i) { return in[4] ? squeeze(slice(in[4], 0, i, i + 1), 0) : Value(); };
-    const Value key = after_past(past(0), part(size, 2 * size));
-    const Value value = after_past(past(1), part(2 * size, total));
-    const Value y = form.attend(part(0, size), key, value, in[4] ? in[4].dim(3) : 0, in[3], in[5]).output();
-    if (!has_present) return merge_heads(y);
+    const auto earlier = [&](int64_t i) { return past ? squeeze(slice(past, 0, i, i + 1), 0) : Value(); };
+    const Value key = after_past(earlier(0), part(size, 2 * size));
+    const Value value = after_past(earlier(1), part(2 * size, total));
+    const Value y = form_.attend(part(0, size), key, value, past ? past.dim(3) : 0, mask, bias).output();
+    if (!has_present_) return merge_heads(y);
     return {merge_heads(y), mil::concat({unsqueeze(key, 0), unsqueeze(value, 0)}, 0)};
+  }
+
+ private:
+  MaskedHeads form_;
+  Ints sizes_;
+  bool has_present_;
+};
+
+Emitter attention(Node& node) {
+  return [attend = SelfAttention(node, 3)](Builder&, Inputs in) {
+    expect_rank(in[1], 2, "the weights");
+    const Value projected = dot(in[0], in[1]);
+    return attend(in[2] ? projected + in[2] : projected, in[3], in[4], in[5]);
+  };
+}
+
+Emitter quantized_attention(Node& node) {
+  return [attend = SelfAttention(node, 5)](Builder&, Inputs in) {
+    expect_rank(in[1], 2, "the weights");
+    return attend(multiply_to_float(in[0], in[1], in[3], in[4], in[6], in[7], in[2]), in[5], in[8], {});
   };
 }
 
@@ -222,6 +242,7 @@ class GroupQueryAttention {
 
 const Operators kOperators{
     {"com.microsoft.Attention", attention},
+    {"com.microsoft.QAttention", quantized_attention},
     {"com.microsoft.MultiHeadAttention", multi_head_attention},
     {"com.microsoft.GroupQueryAttention", [](Node& node) { return GroupQueryAttention(node); }},
 };

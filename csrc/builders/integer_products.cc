@@ -40,14 +40,6 @@ Value requantize(Value sums, Value scale, Value output_scale, Value zero_point) 
   return quantize(steps, {like(steps, 1), zero_point}, zero_point.dtype());
 }
 
-Value multiply_to_float(Value x, Value y, Value x_scale, Value y_scale, Value x_zero, Value y_zero,
-                        Value bias) {
-  return multiply(x, y, x_zero, y_zero, [&](Value sums) {
-    const Value scaled = mil::cast(sums, DType::fp32) * product_of_scales(x_scale, y_scale);
-    return mil::cast(bias ? scaled + mil::cast(bias, DType::fp32) : scaled, x_scale.dtype());
-  });
-}
-
 Emitter matmul_integer(Node&) {
   return [](Builder&, Inputs in) {
     return multiply(in[0], in[1], in[2], in[3], [](Value sums) { return sums; });
@@ -72,6 +64,21 @@ Emitter dynamic_quantize_matmul(Node&) {
     const Values x = in[0].count() > 0 ? mil::dynamic_quantize(in[0])
                                        : Values{mil::cast(in[0], DType::uint8), like(in[0], 1), Value()};
     return multiply_to_float(x[0], in[1], x[1], in[2], x[2], in[3], in[4]);
+  };
+}
+
+// Without an output scale the result is float.
+Emitter qgemm(Node& node) {
+  const float alpha = node.real("alpha", 1);
+  const bool transpose_a = node.flag("transA"), transpose_b = node.flag("transB");
+  if (node.has_input(7) != node.has_input(8)) node.refuse("it has only one of y_scale and y_zero_point");
+  return [=](Builder&, Inputs in) {
+    const auto turned = [](Value x, bool wanted) { return wanted ? mil::transpose(x, {1, 0}) : x; };
+    return multiply(turned(in[0], transpose_a), turned(in[3], transpose_b), in[2], in[5], [&](Value sums) {
+      if (in[6]) sums = sums + in[6];
+      const Value scale = product_of_scales(in[1] * alpha, in[4]);
+      return in[7] ? requantize(sums, scale, in[7], in[8]) : mil::cast(sums, DType::fp32) * scale;
+    });
   };
 }
 
@@ -105,9 +112,19 @@ const Operators kOperators{
     {"QLinearMatMul", qlinear_matmul},
     {"ConvInteger", conv_integer},
     {"QLinearConv", qlinear_conv},
+    {"com.microsoft.QGemm", qgemm},
     {"com.microsoft.MatMulIntegerToFloat", matmul_integer_to_float},
     {"com.microsoft.DynamicQuantizeMatMul", dynamic_quantize_matmul},
 };
 
 }  // namespace
+
+Value multiply_to_float(Value x, Value y, Value x_scale, Value y_scale, Value x_zero, Value y_zero,
+                        Value bias) {
+  return multiply(x, y, x_zero, y_zero, [&](Value sums) {
+    const Value scaled = mil::cast(sums, DType::fp32) * product_of_scales(x_scale, y_scale);
+    return mil::cast(bias ? scaled + mil::cast(bias, DType::fp32) : scaled, x_scale.dtype());
+  });
+}
+
 }  // namespace coreml_ep::builders

@@ -15,6 +15,10 @@ struct Quantization {
 Value quantize(Value x, const Quantization& how, DType dtype);
 Value dequantize(Value x, const Quantization& how);  // in the scale's type; a weight stays compressed
 
+// The product of two 8-bit tensors as real numbers. The zero points and the bias may be null.
+Value multiply_to_float(Value x, Value y, Value x_scale, Value y_scale, Value x_zero, Value y_zero,
+                        Value bias);
+
 // Refuses a node with a 4-bit input that is not constant.
 void accept_four_bit_weights(Node& node);
 

@@ -1,8 +1,11 @@
 // Moves convolutional regions to channels last. Each rewritten op ends in a transposition back, which the
 // next one cancels if it can work with channels last too, so only those at a region's edges remain.
 #include "cpu/channels_last.h"
+#include "cpu/narrow_product.h"
+#include "cpu/quantization.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/interpolation.h"
+#include "mil/ops/quantized.h"
 #include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
 
@@ -78,7 +81,9 @@ Value elementwise(const Op& op, Inputs in) {
   if (std::ranges::none_of(in, [&](Value v) { return is_turned(v) && v.shape() == shape; })) return {};
   Values operands;
   for (const Value v : in) {
-    operands.push_back(v.rank() == 0 ? v : to_channels_last(mil::with_rank(v, op.output().rank())));
+    operands.push_back(!v || v.rank() == 0 || (affine_of(op) && v != in[0])
+                           ? v
+                           : to_channels_last(mil::with_rank(v, op.output().rank())));
   }
   return to_channels_first(mil::emit_like(op, operands)[0]);
 }
@@ -182,14 +187,27 @@ Value rewritten(const Op& op, Inputs in) {
   if (op.is(mil::max_pool) || op.is(mil::avg_pool)) return pool(op, in[0]);
   if (op.is(mil::layer_norm)) return normalisation(op, in);
   if (std::ranges::none_of(in, is_turned)) return mil::is_elementwise(op) ? by_group(op, in) : Value();
-  if (mil::is_elementwise(op)) return elementwise(op, in);
+  if (mil::is_elementwise(op) || affine_of(op)) return elementwise(op, in);
   if (op.is(mil::concat)) return concat(op, in);
   return is_turned(in[0]) ? follow(op, in) : Value();
 }
 
+// Quantised convolutions come with their channels last already.
+bool starts_region(const Op* op) {
+  return is_convolution(*op) || (op->is(narrow_product) && !op->param("kernel").ints.empty());
+}
+
+Values quantize_dynamically(Value x) {
+  Values results = mil::dynamic_quantize(to_channels_last(x));
+  results[0] = to_channels_first(results[0]);
+  return results;
+}
+
 void move_channels_last(mil::Program& program, mil::Context& context, const Settings&) {
-  if (std::ranges::none_of(program.ops, [](const Op* op) { return is_convolution(*op); })) return;
+  if (std::ranges::none_of(program.ops, starts_region)) return;
   program = mil::rewrite(program, context, {[](const Op& op, Inputs in) {
+                           if (op.is(mil::dynamic_quantize) && is_turned(in[0]))
+                             return quantize_dynamically(in[0]);
                            const Value result = rewritten(op, in);
                            return result ? Values{result} : Values();
                          }});

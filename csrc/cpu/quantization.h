@@ -20,8 +20,12 @@ inline float element_of(const void* data, DType dtype, int64_t index) {
   return static_cast<float>(((bytes[index / 2] >> (index % 2 * 4) & 15) ^ sign) - sign);
 }
 
+// The transpose of a constant matrix, which may have 4-bit elements.
+Value transpose_weight(Value matrix);
+
+void gather_blockwise_type(const Op& op, mil::OutputTypes& out);
 // gather(constexpr_blockwise_shift_scale(data, scale, offset), indices, 0), decoding only the chosen rows.
 inline constexpr mil::Def<Value(Value data, Value scale, Value offset, Value indices)> gather_blockwise{
-    "gather_blockwise", "data scale offset? indices", {mil::Domain::mixed, nullptr}};
+    "gather_blockwise", "data scale offset? indices", {mil::Domain::mixed, gather_blockwise_type}};
 
 }  // namespace coreml_ep::cpu

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "cpu/isa.h"
 #include "mil/error.h"
 #include "runtime/accelerator.h"
 
@@ -219,7 +220,15 @@ std::string_view Options::text(std::string_view key) const {
 std::string_view Options::backend() const {
   const std::string_view backend = text("Backend");
   if (text("Precision") == "BFloat16") {
-    fail("Precision=BFloat16 is not available in this build. Use Precision=Auto.");
+    if (backend != "Auto" && backend != "CPU") {
+      fail("Precision=BFloat16 is for the CPU back end, but Backend is ", backend,
+           ". Use Backend=CPU or another Precision.");
+    }
+    if (!cpu::features().bfloat16) {
+      fail("Precision=BFloat16 needs a CPU with AVX-512 BF16, but the kernels here run on ",
+           cpu::features().name, ". Use Precision=Auto.");
+    }
+    return "CPU";
   }
 #ifndef COREML_EP_HAS_XNNPACK
   if (backend == "XNNPACK") {

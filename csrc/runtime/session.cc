@@ -110,8 +110,9 @@ std::shared_ptr<Partition> Session::compile(builders::Graph graph) {
   }
   log_(Severity::info, mil::text("Partition ", partitions_.size(), " has ", graph.nodes.size(), " nodes",
                                  boundary ? ". It is apart because " + boundary->reason : "", "."));
-  auto partition = std::make_shared<Partition>(
-      std::move(graph), cpu::Settings{.xnnpack = backend_ == "XNNPACK"}, accelerator_.get(), log_);
+  const cpu::Settings settings{.bfloat16 = options_.text("Precision") == "BFloat16",
+                               .xnnpack = backend_ == "XNNPACK"};
+  auto partition = std::make_shared<Partition>(std::move(graph), settings, accelerator_.get(), log_);
   if (!inspect_) partition->prepare();
   partitions_.push_back({partition, offered_body_of_, std::move(boundary)});
   return partition;

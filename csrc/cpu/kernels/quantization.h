@@ -10,6 +10,7 @@ struct Affine {
   float scale = 1;
   int32_t zero_point = 0;
   bool is_signed = false;
+  friend bool operator==(const Affine&, const Affine&) = default;
 };
 
 struct Interval {

@@ -1,0 +1,75 @@
+// The inner loops of products whose operands are narrower than their sums: int8 into int32, bf16 into fp32.
+// Operands are read in words of 4 bytes that run along the summed axis. The right one is packed in panels:
+// `panel` columns wide, one word per column in each row, and the last panel padded to `lanes`.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace coreml_ep::cpu {
+
+// Some rows of the left operand times one panel.
+struct PanelSums {
+  int64_t rows, columns;
+  // Row i is `taps` runs of `words` words. Run t starts at a + row_offsets[i] + tap_offsets[t].
+  const std::byte* a;
+  const int64_t *row_offsets, *tap_offsets;
+  int64_t taps, words;
+  const std::byte* b;
+  void* sums;  // [rows, panel]
+  // Fetched into the second-level cache meanwhile. It moves on by the step for each word of each tile.
+  const std::byte* upcoming;
+  int64_t upcoming_step;
+};
+
+struct Multiplier {
+  void (*run)(PanelSums& product);
+  int64_t tile_rows;
+  bool signed_left;  // the right operand is always signed
+};
+
+// What becomes of a panel's sums. Pointers may be null, and have one element per column unless noted.
+struct SumsFinish {
+  enum Kind : uint8_t { integers, floats, bytes, from_floats };
+
+  int64_t rows, columns;
+  const void* sums;
+  // sum + sum_bias - zero_point * column_sums - row_sums[row] * weight_zeros is the integer result.
+  const int32_t *sum_bias, *column_sums, *row_sums, *weight_zeros;
+  int32_t zero_point;
+  // clamp(alpha * scale * that + bias + residual) is the float result.
+  float alpha;
+  const float *scale, *bias, *residual;  // the residual is laid out as the result is
+  float low, high;
+  // Bytes are that, quantised. Their `low` and `high` count steps from the zero point.
+  float output_scale;
+  int32_t output_zero_point;
+  void* out;
+  int64_t stride;
+};
+
+struct SumKernels {
+  int64_t lanes, panel;
+  Multiplier exact;
+  Multiplier small;      // faster, and exact if no weight is beyond ±kSmallWeight
+  Multiplier depthwise;  // each column has its own byte of the run, and a word is one int32 weight
+  void (*finish[4])(const SumsFinish& finish);  // by kind
+  // Packs `depth` rows of at most a panel of columns, XORed with `flip` to make them int8. It adds each
+  // column's sum to `column_sums` and returns the greatest magnitude.
+  int32_t (*pack)(const uint8_t* b, int64_t stride, int64_t depth, int64_t columns, uint8_t flip,
+                  std::byte* out, int32_t* column_sums);
+  void (*copy)(const uint8_t* from, uint8_t flip, std::byte* to, int64_t count);
+};
+
+inline constexpr int32_t kSmallWeight = 64;  // two products with a uint8 then fit an int16
+
+// These need Features::int8_dot and Features::bfloat16.
+const Multiplier& dot_multiplier();
+
+struct BFloat16Kernels {
+  Multiplier multiplier;
+  void (*convert)(const float* from, std::byte* to, int64_t count);  // to nearest, ties to even
+};
+const BFloat16Kernels& bfloat16_kernels();
+
+}  // namespace coreml_ep::cpu

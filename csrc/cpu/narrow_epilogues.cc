@@ -1,0 +1,74 @@
+// Joins what follows a narrow product to it: a bias of integers, the conversion to floats, a scale, a
+// bias, a residual, an activation and the next quantisation, in this order.
+#include <ranges>
+
+#include "cpu/activation.h"
+#include "cpu/narrow_product.h"
+#include "cpu/quantization.h"
+#include "mil/ops/elementwise.h"
+#include "mil/ops/quantized.h"
+#include "mil/ops/tensor.h"
+
+namespace coreml_ep::cpu {
+namespace {
+
+bool join_operand(const Op& op, Value other, NarrowProduct& p) {
+  const bool by_column = other.count() == p.columns() && (other.rank() == 0 || other.dim(-1) == p.columns());
+  Value* place = nullptr;
+  if (other.dtype() == DType::int32) {
+    if (op.is(mil::add) && by_column) place = &p.sum_bias;
+  } else if (op.is(mil::mul)) {
+    if (!p.bias && !p.residual && (by_column || other.count() == 1)) place = &p.scale;
+  } else if (by_column && !p.bias) {
+    place = &p.bias;
+  } else if (other.count() == op.output().count()) {
+    place = &p.residual;
+  }
+  if (!place || *place) return false;
+  *place = other;
+  return true;
+}
+
+// Puts `op`, the only user of the product's `result`, into the epilogue if there is a place for it.
+bool join(const Op& op, Value result, NarrowProduct& p) {
+  if (op.output().count() != result.count()) return false;
+  if (op.is(mil::reshape)) return true;
+  if (op.is(mil::cast)) return result.dtype() == DType::int32 && op.output().dtype() == DType::fp32;
+  if (const auto output = op.is(mil::quantize) ? affine_of(op) : std::nullopt) {
+    if (p.x.dtype() == DType::fp32 || p.residual || !bounds_of(p.activation) || !(output->scale > 0))
+      return false;
+    p.output = *output;
+    return true;
+  }
+  if (p.activation.kind != Activation::Kind::none || mil::is_byte(result.dtype())) return false;
+  if (op.is(mil::add) || op.is(mil::mul)) return join_operand(op, op[op[0] == result ? 1 : 0], p);
+  const auto activation = activation_of(op);
+  if (activation) p.activation = *activation;
+  return activation.has_value();
+}
+
+void join_epilogues(mil::Program& program, mil::Context& /*context*/, const Settings& /*settings*/) {
+  std::vector<Op*> products;
+  std::ranges::copy_if(program.ops, std::back_inserter(products),
+                       [](const Op* op) { return op->is(narrow_product); });
+  // An op joins one product only: the later of two takes their sum, and the earlier stops before it.
+  std::vector<bool> taken(products.empty() ? 0 : program.value_count());
+  for (Op* product : products | std::views::reverse) {
+    NarrowProduct p = NarrowProduct::of(*product);
+    Op* last = product;
+    while (Op* user = last->output().only_user()) {
+      if (taken[user->output().id()] || !join(*user, last->output(), p)) break;
+      taken[user->output().id()] = true;
+      last = user;
+    }
+    if (last == product) continue;
+    program.replace(*last, p.arguments());
+    last->node = product->node;
+  }
+  if (!products.empty()) program.prune();
+}
+
+const Pass kPass(Stage::epilogues, "narrow_epilogues", join_epilogues);
+
+}  // namespace
+}  // namespace coreml_ep::cpu

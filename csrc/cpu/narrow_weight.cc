@@ -1,0 +1,143 @@
+#include "cpu/narrow_weight.h"
+
+#include <atomic>
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "cpu/isa.h"
+#include "cpu/kernels/sums.h"
+#include "cpu/quantization.h"
+
+namespace coreml_ep::cpu {
+namespace {
+
+const SumKernels& table() { return kernels<SumKernels>(); }
+
+uint8_t flip_of(DType dtype) { return dtype == DType::uint8 ? 128 : 0; }
+
+template <class T>
+T* writable(const T* part) {
+  return const_cast<T*>(part);
+}
+
+// Calls visit(index of an element, its byte offset among the panels) for every element.
+template <class Visit>
+void for_elements(const NarrowLayout& layout, const Visit& visit) {
+  const int64_t panel = table().panel, padded = layout.padded_columns();
+  for (int64_t row = 0; row < layout.groups * layout.depth(); ++row) {
+    const int64_t byte = row % layout.run * layout.element_size;
+    const int64_t word = row / layout.run % layout.runs * layout.words() + byte / 4;
+    for (int64_t first = 0; first < layout.columns; first += panel) {
+      const int64_t start = layout.panel_offset(row / layout.depth(), first) +
+                            4 * word * std::min(panel, padded - first) + byte % 4;
+      for (int64_t i = 0; i < std::min(panel, layout.columns - first); ++i)
+        visit(row * layout.columns + first + i, start + 4 * i);
+    }
+  }
+}
+
+// These weights have room to be stored less their zero points.
+void pack_depthwise(const NarrowLayout& layout, const uint8_t* data, DType dtype,
+                    const NarrowWeight& weight) {
+  std::memset(writable(weight.panels), 0, layout.panel_offset(1, 0));
+  for_elements(layout, [&](int64_t index, int64_t offset) {
+    const int64_t column = index % layout.columns;
+    const int32_t value = static_cast<int8_t>(data[index] ^ flip_of(dtype)) - weight.zeros[column];
+    std::memcpy(writable(weight.panels) + offset, &value, sizeof value);
+    writable(weight.column_sums)[column] += value;
+  });
+}
+
+// Returns whether all weights are small.
+bool pack_panels(const NarrowLayout& layout, const uint8_t* data, DType dtype, const NarrowWeight& weight,
+                 const Threads& threads) {
+  const int64_t panel = table().panel, panels = mil::ceil_div(layout.columns, panel);
+  std::atomic<bool> small = true;
+  threads.for_ranges(layout.groups * panels, 2 * layout.depth() * panel, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t group = i / panels, first = i % panels * panel;
+      const int64_t run_bytes = 4 * layout.words() * std::min(panel, layout.padded_columns() - first);
+      for (int64_t run = 0; run < layout.runs; ++run) {
+        const int32_t largest =
+            table().pack(data + (group * layout.runs + run) * layout.run * layout.columns + first,
+                         layout.columns, layout.run, std::min(panel, layout.columns - first), flip_of(dtype),
+                         writable(weight.panels) + layout.panel_offset(group, first) + run * run_bytes,
+                         writable(weight.column_sums) + group * layout.columns + first);
+        if (largest > kSmallWeight) small.store(false, std::memory_order_relaxed);
+      }
+    }
+  });
+  return small;
+}
+
+// Rounds to nearest, ties to even. NaN stays NaN.
+void pack_bfloat16(const NarrowLayout& layout, const float* data, std::byte* out) {
+  std::memset(out, 0, layout.bytes());
+  for_elements(layout, [&](int64_t index, int64_t offset) {
+    const auto bits = std::bit_cast<uint32_t>(data[index]);
+    const uint16_t half = std::isnan(data[index]) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    std::memcpy(out + offset, &half, sizeof half);
+  });
+}
+
+}  // namespace
+
+int64_t NarrowLayout::padded_columns() const { return mil::round_up(columns, table().lanes); }
+
+size_t NarrowLayout::bytes() const {
+  return panel_offset(groups, 0) + 2 * groups * columns * sizeof(int32_t) + sizeof(NarrowWeight::Summary);
+}
+
+NarrowWeight::NarrowWeight(const NarrowLayout& layout, const std::byte* memory)
+    : panels(memory),
+      column_sums(reinterpret_cast<const int32_t*>(memory + layout.panel_offset(layout.groups, 0))),
+      zeros(column_sums + layout.groups * layout.columns),
+      summary(reinterpret_cast<const Summary*>(zeros + layout.groups * layout.columns)) {}
+
+void pack_integers(const NarrowLayout& layout, const uint8_t* data, DType dtype, const ZeroPoints& zeros,
+                   std::byte* out, const Threads& threads) {
+  const NarrowWeight weight(layout, out);
+  NarrowWeight::Summary& summary = *writable(weight.summary) = {};
+  for (int64_t i = 0; i < layout.groups * layout.columns; ++i) {
+    const auto zero = static_cast<int32_t>(element_of(zeros.data, dtype, i % zeros.count)) - flip_of(dtype);
+    writable(weight.column_sums)[i] = 0;
+    writable(weight.zeros)[i] = zero;
+    summary.has_zeros |= zero != 0 && layout.element_size == 1;
+  }
+  if (layout.element_size == 1) {
+    summary.is_small = pack_panels(layout, data, dtype, weight, threads);
+  } else {
+    pack_depthwise(layout, data, dtype, weight);
+  }
+}
+
+mil::Bytes pack_constant(const NarrowLayout& layout, Value weight, Value zero_point) {
+  const DType dtype = weight.dtype();
+  uint64_t key = mil::mix(mil::hash_bytes(&layout, sizeof layout), static_cast<uint64_t>(dtype));
+  if (zero_point) key = mil::mix(key, zero_point.constant()->id());
+  bool made = false;
+  mil::Bytes packed = weight.constant()->form<std::byte>(key, [&] {
+    const mil::Bytes raw = weight.constant()->bytes(),
+                     zeros = zero_point ? zero_point.constant()->bytes() : nullptr;
+    auto memory = mil::allocate(layout.bytes());
+    if (dtype == DType::fp32) {
+      pack_bfloat16(layout, reinterpret_cast<const float*>(raw.get()), memory.get());
+    } else {
+      pack_integers(layout, reinterpret_cast<const uint8_t*>(raw.get()), dtype,
+                    {zeros.get(), zero_point ? zero_point.count() : 1}, memory.get(), {});
+    }
+    made = true;
+    return memory;
+  });
+  if (made && layout.element_size == 1) {
+    weight.constant()->release([=](std::byte* out) {
+      for_elements(layout, [&](int64_t index, int64_t offset) {
+        out[index] = packed.get()[offset] ^ std::byte{flip_of(dtype)};
+      });
+    });
+  }
+  return packed;
+}
+
+}  // namespace coreml_ep::cpu

@@ -1,0 +1,205 @@
+"""The int8, 4-bit and bf16 kernels. Integer sums are compared with NumPy's, and must be equal."""
+
+import random
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16, int4, uint4
+
+from harness import make_model, open_session, reference_outputs
+from harness.programs import kernels_of
+from harness.quantized import integers, normal, scales
+from onnxruntime_ep_coreml import _core
+
+pytestmark = pytest.mark.kernels
+
+CPU = {"backends": ["CPU"]}
+BYTES = [np.uint8, np.int8]
+
+
+def declared(name, array):
+    return f"{array.dtype.name.removesuffix('32')}{list(array.shape) or ''} {name}"
+
+
+def graph(feeds, body):
+    return f"({', '.join(declared(*feed) for feed in feeds.items())}) => (y) {{ {body} }}"
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_integer_products_are_exact(check, seed):
+    choose = random.Random(seed).choice
+    m, k, n = (
+        choose([1, 2, 5, 7, 30, 101, 260]),
+        choose([1, 3, 8, 33, 64, 300]),
+        choose([1, 9, 17, 40, 64, 150]),
+    )
+    left, right, batch = choose(BYTES), choose(BYTES), choose([(), (), (3,)])
+    feeds = {"a": integers(left, *batch, m, k), "az": integers(left, seed=seed)}
+    weight = {
+        "b": integers(right, *batch, k, n, bits=choose([7, 8])),
+        "bz": integers(right, *choose([(), (n,)]), bits=choose([1, 8]), seed=seed),
+    }
+    want = (feeds["a"].astype(np.int32) - feeds["az"]) @ (weight["b"].astype(np.int32) - weight["bz"])
+    feeds, constants = (feeds | weight, {}) if seed % 3 == 0 else (feeds, weight)
+    model = graph(feeds, "y = MatMulInteger(a, b, az, bz)")
+    check(model, feeds, initializers=constants, expected=[want], **CPU)
+
+
+@pytest.mark.parametrize("weight", [-128, -65, -64, 64, 65, 127])
+def test_extreme_products_do_not_saturate(check, weight):
+    feeds, b = {"a": np.full((3, 64), 255, np.uint8)}, np.full((64, 20), weight, np.int8)
+    want = np.full((3, 20), 255 * 64 * weight, np.int32)
+    check(graph(feeds, "y = MatMulInteger(a, b)"), feeds, initializers={"b": b}, expected=[want], **CPU)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_integer_convolutions_are_exact(check, seed):
+    choose = random.Random(seed).choice
+    axes = range(choose([1, 2, 2, 3]))
+    groups, depth, width = choose([(1, 3, 20), (1, 16, 70), (2, 5, 6), (70, 1, 1), (3, 1, 1), (4, 1, 2)])
+    kernel, left, right = [choose([1, 2, 3]) for _ in axes], choose(BYTES), choose(BYTES)
+    window = f"""<group = {groups}, strides = {[choose([1, 2]) for _ in axes]},
+        dilations = {[choose([1, 1, 2]) for _ in axes]},
+        pads = {[choose([0, 0, 1, 2]) for _ in [*axes, *axes]]}>"""
+    x, x_zero = integers(left, 2, groups * depth, *(choose([5, 8]) for _ in axes)), integers(left, seed=seed)
+    w, w_zero = integers(right, groups * width, depth, *kernel), integers(right, groups * width)
+    # Floats hold these sums exactly.
+    floats = {"x": x - np.float32(x_zero), "w": (w.T - np.float32(w_zero)).T.copy()}
+    ((want,),) = reference_outputs(make_model(graph(floats, f"y = Conv{window}(x, w)")), [floats])
+    model = graph({"x": x}, f"y = ConvInteger{window}(x, w, xz, wz)")
+    constants = {"w": w, "xz": x_zero, "wz": w_zero}
+    check(model, {"x": x}, initializers=constants, expected=[want.astype(np.int32)], **CPU)
+
+
+@pytest.mark.parametrize("size", [1, 15, 67, 40000])
+def test_conversions(check, size):
+    body = "q, s, z = DynamicQuantizeLinear(x) r = QuantizeLinear(x, t, u) y = DequantizeLinear(r, t, u)"
+    model = f"(float[{size}] x) => (q, s, z, y) {{ {body} }}"
+    check(model, initializers={"t": scales(), "u": np.int8(-9)}, **CPU)
+
+
+@pytest.mark.parametrize("activation", ["Identity", "Relu", "Gelu"])
+def test_a_dynamic_layer_is_one_product(check, activation):
+    model = f"""(float[2, 35, 72] x) => (y) {{
+        q, s, z = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(q, w, z)
+        real = Cast<to = 1>(sums)
+        scale = Mul(s, ws)
+        scaled = Mul(real, scale)
+        biased = Add(b, scaled)
+        joined = Add(biased, x)
+        y = {activation}(joined) }}"""
+    constants = {"w": integers(np.int8, 72, 72, bits=7), "ws": scales(72, around=0.003), "b": normal(72)}
+    check(model, initializers=constants, **CPU)
+    assert kernels_of(model, initializers=constants) == ["dynamic_quantize", "mul", "narrow_product"]
+
+
+def test_a_weight_serves_as_a_product_and_as_a_table(check):
+    model = "(uint8[n, 10] x, int64[n] i) => (y, rows) { y = MatMulInteger(x, w) rows = Gather(w, i) }"
+    runs = [{"i": [0, 9]}, {"i": [3, 1, 2]}]
+    check(model, runs, initializers={"w": integers(np.uint8, 10, 70)}, **CPU)
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+def test_a_dequantized_block_stays_in_bytes(check, dtype):
+    model = """(float[1, 8, 9, 9] x) => (y) {
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z)
+        weight = DequantizeLinear<axis = 0>(w, ws)
+        c = Conv<pads = [1, 1, 1, 1]>(d, weight, b) r = Relu(c)
+        rq = QuantizeLinear(r, t, z) rd = DequantizeLinear(rq, t, z)
+        p = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(rd)
+        y = QuantizeLinear(p, t, z) }"""
+    constants = {"w": integers(np.int8, 70, 8, 3, 3), "ws": scales(70, around=0.002), "b": normal(70)}
+    constants |= {"s": scales(), "t": scales(seed=1), "z": integers(dtype, bits=5)}
+    check(model, initializers=constants, atol=1, **CPU)
+    kernels = [name for name in kernels_of(model, initializers=constants) if name != "transpose"]
+    assert kernels == ["quantize", "narrow_product", "max_pool_bytes"]
+
+
+@pytest.mark.parametrize(
+    "product", ["MatMul(d, d)", "Gemm<transB = 1>(d, weight, b)", "Gemm<transA = 1>(d, d)"]
+)
+def test_dequantized_matrices_multiply_as_integers(check, product):
+    model = f"""(int8[20, 20] x) => (y) {{
+        d = DequantizeLinear(x, s, z) weight = DequantizeLinear<axis = 0>(w, ws, wz) y = {product} }}"""
+    constants = {"s": scales(), "z": np.int8(3), "b": normal(9)}
+    constants |= {"w": integers(np.uint8, 9, 20), "ws": scales(9), "wz": integers(np.uint8, 9)}
+    check(model, initializers=constants, **CPU)
+    assert kernels_of(model, initializers=constants)[-1] == "narrow_product"
+
+
+def nbits(rows, depth, columns, block_size, bits=4, level=0, zeros=True):
+    blocks = depth // block_size
+    constants = {
+        "w": integers(np.uint8, columns, blocks, block_size * bits // 8),
+        "s": scales(columns, blocks),
+    }
+    constants |= {"z": integers(np.uint8, columns, -(-blocks * bits // 8)), "b": normal(columns)}
+    attributes = (
+        f"K = {depth}, N = {columns}, bits = {bits}, block_size = {block_size}, accuracy_level = {level}"
+    )
+    body = f"y = com.microsoft.MatMulNBits<{attributes}>(x, w, s, {'z' if zeros else ''}, , b)"
+    return make_model(f"(float[{rows}, {depth}] x) => (y) {{ {body} }}", initializers=constants)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_blockwise_products(check, seed):
+    choose = random.Random(seed).choice
+    sizes = choose([1, 3, 7, 9, 100]), choose([128, 640]), choose([3, 24, 64, 150]), choose([16, 32, 128])
+    model = nbits(*sizes, bits=choose([4, 4, 8]), zeros=choose([False, True]))
+    check(model, atol=2e-4, **CPU)
+
+
+@pytest.mark.parametrize(("rows", "columns", "block_size"), [(1, 70, 32), (9, 24, 16), (100, 150, 128)])
+def test_blockwise_products_round_their_input_if_the_model_allows(check, rows, columns, block_size):
+    x = normal(rows, 256)
+    blocks = x.reshape(-1, block_size)
+    largest = abs(blocks).max(axis=1, keepdims=True)
+    rounded = (np.rint(blocks * (127 / largest)) * (largest / 127)).reshape(x.shape)
+    (want,) = reference_outputs(nbits(rows, 256, columns, block_size), [{"x": rounded}])
+    check(nbits(rows, 256, columns, block_size, level=4), {"x": x}, expected=want, atol=1e-4, **CPU)
+
+
+@pytest.mark.parametrize("dtype", [int4, uint4, np.int8])
+@pytest.mark.parametrize(("form", "shape"), [("axis = 0, block_size = 16", (2, 21)), ("axis = 1", (21,))])
+def test_a_dequantized_weight_is_not_expanded(check, dtype, form, shape):
+    model = f"""(float[3, 32] x, int64[2] i) => (y, rows) {{
+        weight = DequantizeLinear<{form}>(w, s, z) y = MatMul(x, weight) rows = Gather(weight, i) }}"""
+    constants = {"w": integers(dtype, 32, 21), "s": scales(*shape), "z": integers(dtype, *shape)}
+    check(model, {"i": [31, -2]}, initializers=constants, atol=1e-4, **CPU)
+    assert sorted(kernels_of(model, initializers=constants)) == ["gather_blockwise", "matmul_blockwise"]
+
+
+HAS_BFLOAT16 = _core.instruction_set() == "avx512_bf16"
+
+
+@pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bf16 products")
+@pytest.mark.parametrize(
+    ("x", "w", "product"),
+    [
+        ((2, 50, 48), (48, 70), "MatMul(x, w)"),
+        ((1, 18), (5, 18), "Gemm<transB = 1>(x, w)"),
+        ((2, 16, 7, 6), (70, 16, 3, 2), "Conv<pads = [1, 0, 2, 1], strides = [2, 1]>(x, w)"),
+        ((1, 36, 20), (8, 18, 3), "Conv<group = 2, dilations = [2]>(x, w)"),
+    ],
+)
+def test_bfloat16_rounds_the_operands_and_nothing_else(check, x, w, product):
+    feeds, weight = {"x": normal(*x)}, normal(*w)
+    model = graph(feeds, f"p = {product} y = Tanh(p)")
+    rounded = [array.astype(bfloat16).astype(np.float32) for array in (feeds["x"], weight)]
+    (want,) = reference_outputs(make_model(model, initializers={"w": rounded[1]}), [{"x": rounded[0]}])
+    options = {"Precision": "BFloat16"}
+    check(model, feeds, initializers={"w": weight}, expected=want, options=options, atol=2e-5, **CPU)
+
+
+@pytest.mark.skipif(HAS_BFLOAT16, reason="this CPU has bf16 products")
+def test_bfloat16_is_an_error_without_the_instructions():
+    with pytest.raises(Exception, match="BFloat16 needs a CPU with AVX-512 BF16"):
+        open_session("(float[2] x) => (float[2] y) { y = Relu(x) }", Precision="BFloat16")
+
+
+def test_bfloat16_is_an_error_on_another_back_end():
+    with pytest.raises(Exception, match="BFloat16 is for the CPU back end"):
+        open_session(
+            "(float[2] x) => (float[2] y) { y = Relu(x) }", Precision="BFloat16", Backend="Simulator"
+        )
