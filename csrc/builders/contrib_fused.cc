@@ -1,5 +1,6 @@
 // The activations, products and normalisations that ONNX Runtime's optimisers fuse. They are taken apart
 // again, because each back end has fusions of its own.
+#include "builders/quantization.h"
 #include "builders/window.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/reduction.h"
@@ -111,21 +112,28 @@ NodeBuilder skip_layer_norm(bool simplified) {
   };
 }
 
-// Sums the embeddings of words, positions and segments, and counts each entry's tokens.
-Emitter embed_layer_norm(Node& node) {
-  const float epsilon = node.real("epsilon", 1e-12F);
-  node.ignore("mask_index_type");
-  if (node.has_input(1) != node.has_input(4)) node.refuse("it has only one of segment ids and embeddings");
-  return [=](Builder& b, Inputs in) -> Outputs {
-    const Value words = in[0], mask = in[7];
-    if (words.rank() != 2) fail("input_ids must have rank 2, but is ", words.shape());
-    const Value places = in[8] ? mil::gather(in[3], in[8], 0) : slice(in[3], 0, 0, words.dim(1));
-    Value sum = mil::gather(in[2], words, 0) + places;
-    if (in[1]) sum = sum + mil::gather(in[4], in[1], 0);
-    const Value lengths =
-        mask ? mil::reduce_sum(mil::cast(mil::equal(mask, like(mask, 1)), DType::int32), {1}, false)
-             : full(b.integer(0, DType::int32), {words.dim(0)});
-    return {mil::layer_norm(sum, in[5], in[6], {-1}, epsilon), lengths, sum};
+// Sums the embeddings of words, positions and segments, and counts each entry's tokens. In the quantised form
+// the five tables are bytes, and their scales and then their zero points follow the mask.
+NodeBuilder embed_layer_norm(bool quantized) {
+  return [=](Node& node) -> Emitter {
+    const float epsilon = node.real("epsilon", 1e-12F);
+    node.ignore("mask_index_type");
+    if (node.has_input(1) != node.has_input(4)) node.refuse("it has only one of segment ids and embeddings");
+    return [=](Builder& b, Inputs in) -> Outputs {
+      const auto table = [&](size_t i) {
+        return quantized ? dequantize(in[i], {in[i + 6], in[i + 11]}) : in[i];
+      };
+      const Value words = in[0], mask = in[7];
+      if (words.rank() != 2) fail("input_ids must have rank 2, but is ", words.shape());
+      const Value places =
+          in[8] && !quantized ? mil::gather(in[3], in[8], 0) : slice(table(3), 0, 0, words.dim(1));
+      Value sum = mil::gather(table(2), words, 0) + places;
+      if (in[1]) sum = sum + mil::gather(table(4), in[1], 0);
+      const Value lengths =
+          mask ? mil::reduce_sum(mil::cast(mil::equal(mask, like(mask, 1)), DType::int32), {1}, false)
+               : full(b.integer(0, DType::int32), {words.dim(0)});
+      return {mil::layer_norm(sum, table(5), table(6), {-1}, epsilon), lengths, sum};
+    };
   };
 }
 
@@ -140,7 +148,8 @@ const Operators kOperators{
     {"SimplifiedLayerNormalization", simplified_layer_norm},
     {"com.microsoft.SkipLayerNormalization", skip_layer_norm(false)},
     {"com.microsoft.SkipSimplifiedLayerNormalization", skip_layer_norm(true)},
-    {"com.microsoft.EmbedLayerNormalization", embed_layer_norm},
+    {"com.microsoft.EmbedLayerNormalization", embed_layer_norm(false)},
+    {"com.microsoft.QEmbedLayerNormalization", embed_layer_norm(true)},
 };
 
 }  // namespace

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from harness.quantized import normal
+from harness.quantized import integers, normal, scales
 
 
 @pytest.mark.parametrize(
@@ -69,3 +69,14 @@ def test_embed_layer_norm(check_node, complete):
     segments, table, more = (words % 2, (2, 8), (mask, words % 5)) if complete else (None, None, ())
     inputs = words, segments, (10, 8), (5, 8), table, (8,), (8,), *more
     check_node("com.microsoft.EmbedLayerNormalization", *inputs, constants=range(2, 7), outputs=2 + complete)
+
+
+def test_quantized_embed_layer_norm(check_node):
+    words = np.array([[3, 9, 0], [1, 1, 7]], np.int32)
+    tables = [
+        integers(np.uint8, *shape, seed=i) for i, shape in enumerate([(10, 8), (5, 8), (2, 8), (8,), (8,)])
+    ]
+    parameters = [scales(seed=i) for i in range(5)] + [integers(np.uint8, seed=i) for i in range(5)]
+    inputs = words, words % 2, *tables, np.ones_like(words), *parameters
+    constants = [*range(2, 7), *range(8, 18)]
+    check_node("com.microsoft.QEmbedLayerNormalization", *inputs, constants=constants, outputs=2)
