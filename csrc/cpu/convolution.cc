@@ -27,9 +27,7 @@ class Direct {
         runs_(w_.taps() / span_),
         fold_(fold_for(k_ / runs_, n_)),
         pointwise_(w_.depth.is_identity() && w_.height.is_identity() && w_.width.is_identity()) {
-    if (const mil::ConstantRef& constant = op[kWeight].constant()) {
-      weight_ = fold_ == 1 ? pack_constant(constant, true, k_, n_, w_.taps()) : fold_constant(*constant);
-    }
+    if (op[kWeight].constant()) weight_ = layout().pack(op[kWeight].constant());
   }
 
   Step step() const {
@@ -42,7 +40,7 @@ class Direct {
 
   void operator()(const Call& call) const {
     auto* scratch = reinterpret_cast<float*>(call.scratch);
-    if (!weight_) pack_weight(call.in(kWeight), scratch);
+    if (!weight_) layout().pack(call.in(kWeight), scratch);
     const float* weight = weight_ ? weight_.get() : scratch;
     const int64_t overlap = std::min(w_.taps(), 2 * w_.height.stride * w_.width.stride);
     const int threads = call.threads.count();
@@ -55,21 +53,7 @@ class Direct {
   }
 
  private:
-  void pack_weight(const float* raw, float* packed) const {
-    for (int64_t g = 0; g < groups_; ++g, raw += n_ * k_, packed += packed_size(k_, n_)) {
-      pack_filters(raw, w_.taps(), k_, n_, packed);
-      fold_packed(packed, k_, n_, fold_);
-    }
-  }
-
-  PackedWeight fold_constant(mil::Constant& constant) const {
-    const int64_t key[] = {fold_, w_.taps(), k_, n_};
-    return constant.form<float>(mil::hash_bytes(key, sizeof(key)), [&] {
-      auto packed = allocate_weight(groups_ * packed_size(k_, n_));
-      pack_weight(reinterpret_cast<const float*>(constant.bytes().get()), packed.get());
-      return packed;
-    });
-  }
+  FilterLayout layout() const { return {groups_, w_.taps(), k_, n_, fold_}; }
 
   void compute(const Call& call, const float* weight, const Block& block, Range groups) const {
     const Epilogue epilogue = epilogue_(call, outputs_);

@@ -17,14 +17,29 @@ int64_t fold_for(int64_t run, int64_t n) {
   return best;
 }
 
-void fold_packed(float* packed, int64_t k, int64_t n, int64_t fold) {
-  if (fold == 1) return;
-  const std::vector<float> plain(packed, packed + packed_size(k, n));
-  const int64_t from = packed_size(1, n), to = packed_size(1, n * fold);
-  std::fill_n(packed, plain.size(), 0.0F);
-  for (int64_t i = 0; i < k; ++i) {
-    for (int64_t j = 0; j < n; ++j) packed[i / fold * to + j * fold + i % fold] = plain[i * from + j];
+void FilterLayout::pack(const float* filters, float* out) const {
+  const int64_t size = packed_size(k, n), width = packed_size(1, n * fold), channels = k / taps;
+  for (int64_t group = 0; group < groups; ++group, filters += n * k, out += size) {
+    if (fold == 1) {
+      pack_filters(filters, taps, k, n, out);
+      continue;
+    }
+    std::fill_n(out, size, 0.0F);
+    for (int64_t i = 0; i < k; ++i) {
+      const float* from = filters + i % channels * taps + i / channels;
+      float* row = out + i / fold * width + i % fold;
+      for (int64_t j = 0; j < n; ++j) row[j * fold] = from[j * k];
+    }
   }
+}
+
+PackedWeight FilterLayout::pack(const mil::ConstantRef& filters) const {
+  if (fold == 1) return pack_constant(filters, true, k, n, taps);
+  return filters->form<float>(mil::hash_bytes(this, sizeof(*this)), [&] {
+    auto packed = allocate_weight(groups * packed_size(k, n));
+    pack(reinterpret_cast<const float*>(filters->bytes().get()), packed.get());
+    return packed;
+  });
 }
 
 void multiply_folded(const Gemm& g, const Block& block) {

@@ -8,8 +8,14 @@ namespace coreml_ep::cpu {
 
 // The best fold for n columns, when the left operand is read in runs of this length; 1 for none.
 int64_t fold_for(int64_t run, int64_t n);
-// Rearranges a packed matrix in place.
-void fold_packed(float* packed, int64_t k, int64_t n, int64_t fold);
+// pack_filters for each of `groups` matrices, folded. They stand packed_size(k, n) apart.
+struct FilterLayout {
+  int64_t groups, taps, k, n, fold;
+
+  void pack(const float* filters, float* out) const;
+  PackedWeight pack(const mil::ConstantRef& filters) const;  // once for all shapes
+};
+
 // The multiply-adds for each row, with those of empty lanes.
 int64_t folded_size(int64_t k, int64_t n, int64_t fold);
 void multiply_folded(const Gemm& gemm, const Block& block);

@@ -1,13 +1,12 @@
-// A tile's transform has one value for each plane and channel. Each plane is then a matrix product with
-// one row for each tile. Many tiles go through all three stages in blocks that stay in a core's cache; if
-// they are too few for that, the threads share each stage, so that every weight is fetched only once.
+// A tile's transform has one value for each plane and channel, and each plane is then a matrix product with
+// one row for each tile. The weight is held once, packed as for direct convolution, and transformed on every
+// run. Of the tiles and the weight, the smaller is transformed whole and the other in pieces that stay in
+// cache.
 #include "cpu/winograd.h"
 
-#include "cpu/channels_last.h"
-#include "cpu/isa.h"
-#include "cpu/kernels/winograd.h"
+#include "cpu/fused.h"
 #include "cpu/narrow.h"
-#include "cpu/winograd_weights.h"
+#include "cpu/tiling.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -15,146 +14,182 @@ namespace {
 using mil::ceil_div;
 using mil::round_up;
 
-constexpr int64_t kLine = 16;  // floats in a cache line
-constexpr int64_t kBlockFloats =
-    64 << 10;                        // of transformed tiles; input, output and weights need the cache too
-constexpr int64_t kLeastBlock = 36;  // tiles that hide the fetching of a weight
-constexpr int64_t kFetchCost = 20;   // a weight from memory, in multiply-adds
-constexpr int64_t kMoveCost = 10;    // a float into or out of a plane, likewise
-
-// The tiles along one axis. With dilation d, each d neighbouring tiles interleave their positions.
-struct TileAxis {
-  WindowAxis axis;
-  int64_t outputs = 1;
-
-  struct Cursor {
-    int64_t first, phase;  // a tile's first output, and its place among the d
-  };
-  Cursor at(int64_t tile) const {
-    return {tile / axis.dilation * outputs * axis.dilation + tile % axis.dilation, tile % axis.dilation};
-  }
-  // Goes to the next tile, and tells whether it had to start again.
-  bool advance(Cursor& cursor) const {
-    ++cursor.first;
-    if (++cursor.phase == axis.dilation) cursor = {cursor.first + (outputs - 1) * axis.dilation, 0};
-    if (cursor.first < axis.out) return false;
-    cursor = {0, 0};
-    return true;
-  }
-
-  int64_t count() const {
-    const int64_t span = outputs * axis.dilation;
-    return axis.out / span * axis.dilation + std::min(axis.out % span, axis.dilation);
-  }
-  Range outputs_inside(int64_t first) const { return inside(first, axis.dilation, outputs, axis.out); }
-  Range inputs_inside(int64_t first) const {
-    return inside(first - axis.pad, axis.dilation, outputs + axis.kernel - 1, axis.in);
-  }
-};
-
-struct Tiling {
-  const TileTransforms* transforms;
-  bool square;
-  int64_t images, inputs, outputs, fold, planes;
-  TileAxis down, across;
-
-  Tiling(const Op& op, const Window& w, const TileTransforms& transforms)
-      : transforms(&transforms),
-        square(w.height.kernel > 1),
-        images(op[kInput].dim(0) * w.depth.in),
-        inputs(op[kInput].dim(-1)),
-        outputs(op[kWeight].dim(0)),
-        fold(fold_for(inputs, outputs)),
-        planes(int64_t{products_for(transforms.inputs)} * (square ? transforms.inputs : 1)),
-        down{w.height, square ? transforms.inputs - w.height.kernel + 1 : 1},
-        across{w.width, transforms.inputs - w.width.kernel + 1} {}
-
-  int64_t tiles() const { return images * down.count() * across.count(); }
-  // In multiply-adds.
-  int64_t cost() const {
-    const int64_t product = folded_size(inputs, outputs, fold);
-    return planes * (tiles() * (product + kMoveCost * (inputs + outputs)) + kFetchCost * product);
-  }
-};
+constexpr int64_t kLine = 16;               // floats in a cache line
+constexpr int64_t kPieceFloats = 64 << 10;  // a quarter of a second-level cache
+constexpr int64_t kLeastBlock = 36;         // tiles that hide the fetching of a weight
 
 class Winograd {
  public:
   Winograd(const Op& op, const Tiling& tiling)
       : t_(tiling),
         epilogue_(op),
-        weight_(transformed_weight(op[kWeight], t_.transforms->inputs, t_.square, t_.fold)),
-        tiles_(t_.tiles()),
-        across_(t_.across.count()),
-        down_(t_.down.count()),
+        weight_(
+            FilterLayout{1, t_.taps, t_.taps * t_.inputs, t_.outputs, t_.fold}.pack(op[kWeight].constant())),
         in_stride_(round_up(t_.inputs, kLine)),
         out_stride_(round_up(t_.outputs, kLine)),
-        block_(std::max(kBlockFloats / (t_.planes * std::max(in_stride_, out_stride_)), kLeastBlock)) {}
+        weight_step_(plane_step(folded_size(t_.inputs, t_.outputs, t_.fold))),
+        few_tiles_(t_.outputs > panel_width() &&
+                   t_.tiles * (in_stride_ + out_stride_) * 4 < weight_step_ * 3) {
+    if (!t_.keeps_weight) return;
+    const int64_t key[] = {t_.planes, t_.taps, t_.inputs, t_.outputs};
+    kept_ = op[kWeight].constant()->form<float>(mil::hash_bytes(key, sizeof(key)), [&] {
+      auto weights = allocate_weight(t_.planes * weight_step_);
+      weigh(weights.get(), Threads());
+      return weights;
+    });
+  }
 
   Step step(int64_t flops) const {
-    const int64_t floats = t_.planes * (plane_step(tiles_, in_stride_) + plane_step(tiles_, out_stride_));
+    const int64_t plane = few_tiles_ ? plane_step(t_.tiles * in_stride_) + plane_step(t_.tiles * out_stride_)
+                          : kept_    ? 0
+                                     : weight_step_;
     return {.run = *this,
-            .scratch_bytes = shares_stages() ? floats * sizeof(float) : 0,
+            .scratch_bytes = t_.planes * plane * sizeof(float),
             .packed = 1U << kWeight,
             .overwrite = epilogue_.overwrite(),
             .flops = flops};
   }
 
-  void operator()(const Call& call) const {
-    if (shares_stages()) return run_in_stages(call);
-    const int64_t blocks = std::min(round_up(ceil_div(tiles_, block_), call.threads.count()), tiles_);
-    call.threads.for_each(
-        blocks, [&](int64_t i) { run_block(call, {tiles_ * i / blocks, tiles_ * (i + 1) / blocks}); });
-  }
+  void operator()(const Call& call) const { few_tiles_ ? run_in_stages(call) : run_in_blocks(call); }
 
  private:
-  bool shares_stages() const { return tiles_ < 2 * kLeastBlock; }
+  // An odd number of lines, so that the planes fall into different cache sets.
+  static int64_t plane_step(int64_t floats) { return round_up(floats, kLine) | kLine; }
 
-  // An odd number of lines, so that the planes of one tile fall into different cache sets.
-  static int64_t plane_step(int64_t tiles, int64_t stride) { return tiles * stride | kLine; }
-
-  // Each plane's product takes the place of the plane before it.
-  void run_block(const Call& call, Range tiles) const {
-    const int64_t step = plane_step(tiles.size(), std::max(in_stride_, out_stride_));
-    auto* planes = reinterpret_cast<float*>(thread_scratch((t_.planes + 1) * step * sizeof(float)));
-    forward(call, tiles, planes + step, step);
-    for (int64_t p = 0; p < t_.planes; ++p)
-      multiply(product(p, tiles.size(), planes + (p + 1) * step, planes + p * step));
-    backward(call, tiles, planes, step);
+  // The whole panel that starts at `column`.
+  Filters filters(int64_t column) const {
+    const int64_t floats = folded_size(t_.inputs, std::min(panel_width(), t_.outputs - column), t_.fold);
+    return {weight_.get() + column * t_.taps * t_.inputs, t_.across.axis.kernel, floats, floats};
   }
 
-  void run_in_stages(const Call& call) const {
-    const int64_t in_step = plane_step(tiles_, in_stride_), out_step = plane_step(tiles_, out_stride_);
-    auto* in = reinterpret_cast<float*>(call.scratch);
-    float* out = in + t_.planes * in_step;
-    call.threads.for_ranges(tiles_, 4 * t_.planes * t_.inputs, [&](int64_t begin, int64_t end) {
-      forward(call, {begin, end}, in + begin * in_stride_, in_step);
-    });
-    call.threads.for_each(
-        t_.planes, [&](int64_t p) { multiply(product(p, tiles_, in + p * in_step, out + p * out_step)); });
-    call.threads.for_ranges(tiles_, 4 * t_.planes * t_.outputs, [&](int64_t begin, int64_t end) {
-      backward(call, {begin, end}, out + begin * out_stride_, out_step);
+  void weigh(float* weights, const Threads& threads) const {
+    constexpr int64_t kLength = 1024;  // floats of each tap
+    const int64_t pieces = ceil_div(filters(0).count, kLength), panels = ceil_div(t_.outputs, panel_width());
+    threads.for_ranges(panels * pieces, 4 * t_.planes * kLength, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t column = i / pieces * panel_width(), first = i % pieces * kLength;
+        Filters piece = filters(column);
+        if (first >= piece.count) continue;
+        piece.data += first;
+        piece.count = std::min(kLength, piece.count - first);
+        t_.transforms->weigh(piece, weights + column * t_.inputs + first, weight_step_);
+      }
     });
   }
 
-  Gemm product(int64_t plane, int64_t rows, const float* in, float* out) const {
+  void run_in_blocks(const Call& call) const {
+    auto* scratch = reinterpret_cast<float*>(call.scratch);
+    if (!kept_) weigh(scratch, call.threads);
+    const float* weights = kept_ ? kept_.get() : scratch;
+    const int64_t block =
+        std::max(kPieceFloats / (t_.planes * std::max(in_stride_, out_stride_)), kLeastBlock);
+    const int64_t blocks = std::min(round_up(ceil_div(t_.tiles, block), call.threads.count()), t_.tiles);
+    call.threads.for_each(blocks, [&](int64_t i) {
+      run_block(call, weights, {t_.tiles * i / blocks, t_.tiles * (i + 1) / blocks});
+    });
+  }
+
+  Gemm product(int64_t rows, const float* in, const float* weights, float* out) const {
     return {.m = rows,
             .n = t_.outputs,
             .k = t_.inputs,
             .a = in,
             .a_stride = in_stride_,
-            .b = weight_.get() + plane * packed_size(t_.inputs, t_.outputs),
+            .b = weights,
             .c = out,
             .c_stride = out_stride_,
             .fold = t_.fold,
             .streamed = true};
   }
 
+  // Each plane's product takes the place of the plane before it.
+  void run_block(const Call& call, const float* weights, Range tiles) const {
+    const int64_t step = plane_step(tiles.size() * std::max(in_stride_, out_stride_));
+    auto* planes = reinterpret_cast<float*>(thread_scratch((t_.planes + 1) * step * sizeof(float)));
+    forward(call, tiles, planes + step, step);
+    for (int64_t p = 0; p < t_.planes; ++p) {
+      multiply(product(tiles.size(), planes + (p + 1) * step, weights + p * weight_step_, planes + p * step));
+    }
+    backward(call, tiles, planes, step);
+  }
+
+  struct Planes {
+    float* data;
+    int64_t step;
+  };
+
+  void run_in_stages(const Call& call) const {
+    const Planes in{reinterpret_cast<float*>(call.scratch), plane_step(t_.tiles * in_stride_)};
+    const Planes out{in.data + t_.planes * in.step, plane_step(t_.tiles * out_stride_)};
+    call.threads.for_ranges(t_.tiles, 4 * t_.planes * t_.inputs, [&](int64_t begin, int64_t end) {
+      forward(call, {begin, end}, in.data + begin * in_stride_, in.step);
+    });
+    if (kept_) {
+      call.threads.for_each(t_.planes, [&](int64_t p) {
+        multiply(product(t_.tiles, in.data + p * in.step, kept_.get() + p * weight_step_,
+                         out.data + p * out.step));
+      });
+    } else {
+      const int64_t panels = ceil_div(t_.outputs, panel_width());
+      const int64_t fitting = ceil_div(t_.planes * t_.tiles * panel_width(), 2 * kPieceFloats);
+      const int64_t groups = std::min(std::max(fitting, ceil_div(call.threads.count(), panels)), t_.tiles);
+      call.threads.for_each(groups * panels, [&](int64_t i) {
+        const Range tiles{t_.tiles * (i % groups) / groups, t_.tiles * (i % groups + 1) / groups};
+        run_panel(i / groups * panel_width(), tiles, in, out);
+      });
+    }
+    call.threads.for_ranges(t_.tiles, 4 * t_.planes * t_.outputs, [&](int64_t begin, int64_t end) {
+      backward(call, {begin, end}, out.data + begin * out_stride_, out.step);
+    });
+  }
+
+  // Rows of a plane, which another thread may have written.
+  void fetch(const float* rows, int64_t count, int64_t length) const {
+    for (int64_t row = 0; row < count; ++row) {
+      for (int64_t i = 0; i < length; i += kLine) __builtin_prefetch(rows + row * in_stride_ + i, 0, 2);
+    }
+  }
+
+  // Takes one panel a slice of input channels at a time, and fetches the next slice during the products.
+  void run_panel(int64_t column, Range tiles, const Planes& in, const Planes& out) const {
+    const Filters panel = filters(column);
+    const int64_t width = panel.count / t_.inputs;
+    const int64_t slices = ceil_div(t_.planes * panel.count, 2 * kPieceFloats);
+    const int64_t depth = round_up(ceil_div(t_.inputs, slices), kLine), step = plane_step(depth * width);
+    const int64_t parts = t_.planes / t_.taps, part = depth * width / parts;
+    auto* weights = reinterpret_cast<float*>(thread_scratch(t_.planes * step * sizeof(float)));
+    Gemm gemm{.m = tiles.size(), .n = std::min(width, t_.outputs - column), .a_stride = in_stride_};
+    gemm.epilogue.residual_stride = width;
+    const int64_t sums_step = plane_step(tiles.size() * width);
+    auto* sums = reinterpret_cast<float*>(thread_scratch(t_.planes * sums_step * sizeof(float), 1));
+    for (int64_t first = 0; first < t_.inputs; first += depth) {
+      gemm.k = std::min(depth, t_.inputs - first);
+      t_.transforms->weigh({panel.data + first * width, panel.taps, panel.tap_step, gemm.k * width}, weights,
+                           step);
+      const float* next =
+          panel.data + (first + depth < t_.inputs ? (first + depth) * width : t_.taps * panel.count);
+      for (int64_t p = 0; p < t_.planes; ++p) {
+        gemm.a = in.data + p * in.step + tiles.begin * in_stride_ + first;
+        gemm.b = weights + p * step;
+        const bool last = first + depth >= t_.inputs;
+        gemm.c = last ? out.data + p * out.step + tiles.begin * out_stride_ + column : sums + p * sums_step;
+        gemm.c_stride = last ? out_stride_ : width;
+        gemm.epilogue.residual = first > 0 ? sums + p * sums_step : nullptr;
+        fetch(gemm.a + in.step, gemm.m, gemm.k);
+        gemm.streamed = p < parts * t_.taps;
+        gemm.next_input = {next + p / parts * panel.tap_step + p % parts * part, static_cast<size_t>(part)};
+        multiply(gemm);
+      }
+    }
+  }
+
   // Calls visit(image, row, column) with the first output of each tile.
   template <class Visit>
   void for_tiles(Range tiles, const Visit& visit) const {
-    int64_t image = tiles.begin / across_ / down_;
-    TileAxis::Cursor row = t_.down.at(tiles.begin / across_ % down_),
-                     column = t_.across.at(tiles.begin % across_);
+    const int64_t across = t_.across.count(), down = t_.down.count();
+    int64_t image = tiles.begin / across / down;
+    TileAxis::Cursor row = t_.down.at(tiles.begin / across % down),
+                     column = t_.across.at(tiles.begin % across);
     for (int64_t i = 0; i < tiles.size(); ++i) {
       visit(image, row.first, column.first);
       if (t_.across.advance(column) && t_.down.advance(row)) ++image;
@@ -208,40 +243,18 @@ class Winograd {
 
   Tiling t_;
   EpilogueOf epilogue_;
-  PackedWeight weight_;
-  int64_t tiles_, across_, down_;
+  PackedWeight weight_, kept_;
   int64_t in_stride_, out_stride_;  // of a tile within a plane
-  int64_t block_;                   // tiles
+  int64_t weight_step_;             // between the planes of the transformed weight
+  bool few_tiles_;
 };
-
-std::span<const TileTransforms> transforms_for(const Window& w) {
-  if (!w.depth.is_identity() || w.height.stride > 1 || w.width.stride > 1 || w.width.kernel == 1) return {};
-  const WinogradKernels& all = kernels<WinogradKernels>();
-  if (w.height.is_identity()) return all.lines;
-  if (w.height.kernel == w.width.kernel && w.width.kernel % 2 == 1) return all.squares;
-  return {};
-}
 
 }  // namespace
 
 std::optional<Step> winograd(const Op& op) {
-  const Value weight = op[kWeight];
-  if (!weight.constant() || op.integer("groups") > 1 || weight.dim(1) < kLine) return std::nullopt;
-  const Window w = window_of(op);
-  const int64_t positions = op[kInput].dim(0) * w.out_count();
-  // A further form of the weight costs memory, so the gain must be clear.
-  const int64_t tap_cost = folded_size(weight.dim(1), weight.dim(0), fold_for(weight.dim(1), weight.dim(0)));
-  int64_t least = (positions + kFetchCost) * w.taps() * tap_cost * 7 / 8;
-  std::optional<Tiling> best;
-  for (const TileTransforms& transforms : transforms_for(w)) {
-    if (transforms.inputs <= w.width.kernel) continue;
-    const Tiling tiling(op, w, transforms);
-    if (tiling.cost() >= least) continue;
-    least = tiling.cost() * 15 / 16;
-    best = tiling;
-  }
-  if (!best || mil::is_disabled("winograd")) return std::nullopt;
-  return Winograd(op, *best).step(2 * positions * weight.count());
+  const std::optional<Tiling> tiling = best_tiling(op);
+  if (!tiling) return std::nullopt;
+  return Winograd(op, *tiling).step(2 * op.output().count() * tiling->taps * tiling->inputs);
 }
 
 }  // namespace coreml_ep::cpu

@@ -86,7 +86,7 @@ def test_square_convolution_in_tiles(check, seed):
     check_convolution(check, x, [outputs, inputs, taps, taps], then=then, **window)
 
 
-@pytest.mark.parametrize("taps", [*range(2, 14), 16, 21, 25, 26])
+@pytest.mark.parametrize("taps", [*range(2, 14), 16, 21, 24, 25])
 def test_long_convolution_in_tiles(check, taps):
     rng = np.random.default_rng(taps)
     inputs, outputs = rng.integers(60, 140, 2).tolist()
@@ -135,6 +135,20 @@ def test_convolution_shapes(check, x, w, attributes):
 def test_few_output_channels(check, outputs):
     check_convolution(check, [1, 48, 23, 21], [outputs, 48, 3, 3], then="Relu(c)", pads=[1] * 4)
     check_convolution(check, [1, 48, 37], [outputs, 48, 1], then="Sigmoid(c)")
+
+
+@pytest.mark.parametrize(
+    ("x", "w"),
+    [
+        ([1, 300, 7, 7], [200, 300, 3, 3]),
+        ([2, 150, 14, 14], [170, 150, 3, 3]),
+        ([1, 130, 9, 9], [130, 130, 5, 5]),
+        ([1, 330, 90], [260, 330, 3]),
+        ([1, 170, 1000], [140, 170, 11]),
+    ],
+)
+def test_few_tiles_and_many_weights(check, x, w):
+    check_convolution(check, x, w, then="Relu(c)", pads=[size // 2 for size in w[2:]] * 2)
 
 
 def test_one_weight_serves_sizes_that_want_different_algorithms(check):

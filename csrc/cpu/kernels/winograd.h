@@ -8,12 +8,7 @@
 
 namespace coreml_ep::cpu {
 
-// The points for 4 inputs are 0, 1, -1 and infinity. Those for 6 are 0, these two with their negatives in
-// turn, and infinity: they round less than 1 and 2 would. More real points would amplify rounding errors, so
-// longer tiles have 0, 1, -1, the other roots of unity above the real axis, and infinity.
-inline constexpr float kNearPoint = 0.625F, kFarPoint = 1.5F;
-
-// A complex point has three planes: with Re - i Im as its value, they hold Re + Im, Re and Im.
+// The planes of a line of `inputs` positions; see winograd_points.h.
 constexpr int products_for(int inputs) { return inputs <= 6 ? inputs : inputs / 2 * 3 - 2; }
 
 struct Tile {
@@ -25,15 +20,23 @@ struct Tile {
   int64_t ahead;       // the distance to the next tile, which is fetched meanwhile
 };
 
+// `count` floats of each tap of some filters, in whole vectors.
+struct Filters {
+  const float* data;
+  int64_t taps;  // along an axis: from 2 to most_taps, and odd for a square
+  int64_t tap_step, count;
+};
+
 struct TileTransforms {
-  int inputs;  // along an axis
+  int inputs, most_taps;  // along an axis
+  void (*weigh)(const Filters& filters, float* planes, int64_t plane_step);
   void (*forward)(const Tile& tile, const float* x, float* planes);
   // `outputs` is inputs - taps + 1.
   void (*backward)(const Tile& tile, int64_t outputs, const float* planes, const Finish& finish, float* y);
 };
 
 struct WinogradKernels {
-  TileTransforms squares[2], lines[5];  // shortest first
+  TileTransforms squares[2], lines[5];  // longest first
 };
 
 }  // namespace coreml_ep::cpu

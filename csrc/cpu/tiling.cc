@@ -1,0 +1,58 @@
+#include "cpu/tiling.h"
+
+#include "cpu/channels_last.h"
+#include "cpu/isa.h"
+#include "cpu/narrow.h"
+
+namespace coreml_ep::cpu {
+namespace {
+
+// In multiply-adds, for each float of a plane: transforming a weight, fetching a kept one, and transforming
+// an input or an output.
+constexpr int64_t kWeighCost = 16, kFetchCost = 4, kMoveCost = 10;
+constexpr int64_t kLeastChannels = 16;
+// A square has many planes, so with fewer tiles than this, transforming its weight takes much of the time.
+// It is then kept, but for one length of tile alone: the longest at which it has no more floats than this.
+constexpr int64_t kFewTiles = 100, kMostKept = 1536 << 10;
+
+std::span<const TileTransforms> transforms_for(const Window& w) {
+  if (!w.depth.is_identity() || w.height.stride > 1 || w.width.stride > 1 || w.width.kernel == 1) return {};
+  const WinogradKernels& all = kernels<WinogradKernels>();
+  if (w.height.is_identity()) return all.lines;
+  if (w.height.kernel == w.width.kernel && w.width.kernel % 2 == 1) return all.squares;
+  return {};
+}
+
+}  // namespace
+
+std::optional<Tiling> best_tiling(const Op& op) {
+  const Value weight = op[kWeight];
+  const int64_t inputs = weight.dim(1), outputs = weight.dim(0);
+  if (!weight.constant() || op.integer("groups") > 1 || inputs < kLeastChannels) return std::nullopt;
+  if (weight.count() == inputs * outputs) return std::nullopt;
+  const Window w = window_of(op);
+  const bool square = w.height.kernel > 1;
+  const int64_t images = op[kInput].dim(0), fold = fold_for(inputs, outputs),
+                product = folded_size(inputs, outputs, fold);
+
+  int64_t least = images * w.out_count() * w.taps() * product * 7 / 8;
+  std::optional<Tiling> best;
+  bool may_keep = square;
+  for (const TileTransforms& transforms : transforms_for(w)) {
+    if (w.width.kernel > transforms.most_taps) continue;
+    const int64_t length = transforms.inputs - w.width.kernel + 1;
+    const TileAxis down{w.height, square ? length : 1}, across{w.width, length};
+    const int64_t tiles = images * w.depth.in * down.count() * across.count();
+    const int64_t planes = int64_t{products_for(transforms.inputs)} * (square ? transforms.inputs : 1);
+    const bool keeps = may_keep && planes * product <= kMostKept && tiles < kFewTiles;
+    may_keep &= planes * product > kMostKept;
+    const int64_t cost = planes * (tiles * (product + kMoveCost * (inputs + outputs)) +
+                                   (keeps ? kFetchCost : kWeighCost) * product);
+    if (cost >= least) continue;
+    least = cost;
+    best = {&transforms, down, across, tiles, planes, w.taps(), inputs, outputs, fold, keeps};
+  }
+  return mil::is_disabled("winograd") ? std::nullopt : best;
+}
+
+}  // namespace coreml_ep::cpu
