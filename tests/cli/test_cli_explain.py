@@ -49,6 +49,10 @@ def test_with_shapes_it_says_what_core_ml_refuses(cli, save):
     assert "sum: a constant operand of add is beyond int32" in outcome.out
 
 
+def test_shapes_that_the_model_cannot_take_are_bad_input(cli, encoder):
+    cli("explain", encoder, "--shape", "ids=1x4", "--shape", "mask=1x5").assert_error(2, "apply", "broadcast")
+
+
 def test_a_partition_whose_shapes_the_data_decides_is_checked_by_a_run(cli, divided):
     later = cli("explain", divided, "--shape", "4x4", "--json").json["partitions"][1]
     assert later["core_ml"]["shapes"] == {"n": [2, 16]}

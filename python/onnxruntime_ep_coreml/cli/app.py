@@ -38,6 +38,7 @@ app.command(short_help="Check every op on each compute unit.")(selftest.selftest
 _REFUSED = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : (INVALID_|NO_SUCHFILE|NOT_IMPLEMENTED|FAIL : Load model)"
 )
+_UNEXPECTED = (LookupError, TypeError, AttributeError, ArithmeticError)  # their text alone says nothing
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
@@ -59,7 +60,11 @@ def dispatch(arguments: Sequence[str] | None) -> int:
         if os.environ.get("ORT_COREML_TRACEBACK"):
             raise
         is_bad_input = isinstance(error, BadInputError) or _REFUSED.match(str(error))
-        message = str(error) or type(error).__name__
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"Cannot use {error.filename}: {error.strerror}."
+        elif not message or isinstance(error, _UNEXPECTED):
+            message = f"Unexpected {error!r}. Set ORT_COREML_TRACEBACK=1 to see where."
         status = Status.BAD_INPUT if is_bad_input else Status.FAILED
     say(f"Error: {one_line(message)}", "red", stderr=True)
     return status

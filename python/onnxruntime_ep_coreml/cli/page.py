@@ -19,7 +19,7 @@ from .terminal import duration
 _COLOURS = ("#2f6fb3", "#23856d", "#7a56b0", "#a8497f", "#4f7f26", "#1c7f99")
 _LEFT_COLOUR = "#b45309"
 _MAX_SCOPES = 8  # a name such as /encoder/layer.0/attention/MatMul has three
-_MAX_LABEL = 60
+_MAX_LABEL = 40
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,8 @@ def _treemap(parts: list[Part], timed: bool) -> str:
         },
         textfont={"color": "white"},
         hoverinfo="label+text+percent root",
-        maxdepth=7,
+        maxdepth=6,
+        pathbar={"thickness": 28},
         tiling={"pad": 0},
     )
     layout = {

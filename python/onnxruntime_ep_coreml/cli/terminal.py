@@ -122,4 +122,5 @@ def byte_count(count: int) -> str:
 def one_line(message: str) -> str:
     """Without ONNX Runtime's status codes, and its places in its own source."""
     noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |/onnxruntime_src/\S+:\d+ (?:[^()]*\(.*?\)(?: const)? )?"
+    message = re.sub(r"(?<=[\w)])\n", ". ", message.strip())
     return " ".join(re.sub(noise, "", _FUSED_NODE.sub("", message)).split())

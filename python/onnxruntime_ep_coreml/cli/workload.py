@@ -48,7 +48,7 @@ class Workload:
         try:
             return self.run(session)
         except Exception as error:  # ONNX Runtime's errors share no other base
-            advice = " Give real ones with --inputs or --value." if self.made_up else ""
+            advice = " Try other sizes, or real inputs with --inputs or --value." if self.made_up else ""
             cause = str(error).strip().rstrip(".")
             raise BadInputError(f"The model cannot run on these inputs: {cause}.{advice}") from error
 
