@@ -5,6 +5,7 @@
 
 #include "cpu/channels_last.h"
 #include "cpu/isa.h"
+#include "cpu/narrow_product.h"
 #include "mil/ops/linear.h"
 #include "xnnpack/operator.h"
 
@@ -24,10 +25,10 @@ struct Twin : OpDef {
 };
 
 constexpr Twin kTwins[] = {
-    {cpu::conv_last, "xnnpack_conv"}, {cpu::depthwise_last, "xnnpack_depthwise"},
-    {cpu::pool_last, "xnnpack_pool"}, {mil::matmul, "xnnpack_matmul"},
-    {mil::linear, "xnnpack_linear"},  {cpu::fused_matmul, "xnnpack_fused_matmul"},
-
+    {cpu::conv_last, "xnnpack_conv"},      {cpu::depthwise_last, "xnnpack_depthwise"},
+    {cpu::pool_last, "xnnpack_pool"},      {mil::matmul, "xnnpack_matmul"},
+    {mil::linear, "xnnpack_linear"},       {cpu::fused_matmul, "xnnpack_fused_matmul"},
+    {cpu::narrow_product, "xnnpack_int8"},
 };
 
 template <class T>
@@ -212,7 +213,8 @@ void delegate(mil::Program& program, mil::Context&, const cpu::Settings& setting
 
 const cpu::Pass kPass(cpu::Stage::delegation, "xnnpack", delegate);
 const cpu::Kernels kKernels{{&kTwins[0], prepare}, {&kTwins[1], prepare}, {&kTwins[2], prepare},
-                            {&kTwins[3], prepare}, {&kTwins[4], prepare}, {&kTwins[5], prepare}};
+                            {&kTwins[3], prepare}, {&kTwins[4], prepare}, {&kTwins[5], prepare},
+                            {&kTwins[6], prepare}};
 
 }  // namespace
 }  // namespace coreml_ep::xnnpack

@@ -1,6 +1,7 @@
 #include "xnnpack/layer.h"
 
 #include "cpu/channels_last.h"
+#include "cpu/narrow_product.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/linear.h"
 
@@ -35,14 +36,12 @@ bool take_window(const cpu::Window& window, Value x, Layer& layer) {
 void take_epilogue(const Op& op, Layer& layer) {
   const Value bias = op.inputs.size() > cpu::kBias ? op[cpu::kBias] : Value();
   const bool extended = op.inputs.size() > cpu::kResidual;
-  const cpu::Activation activation = cpu::EpilogueOf(op).activation();
-  using enum cpu::Activation::Kind;
-  const bool bounds = activation.kind == none || activation.kind == relu || activation.kind == clip;
+  const auto bounds = cpu::bounds_of(cpu::EpilogueOf(op).activation());
   layer.leaves_epilogue = !bounds || !is_fixed(bias) || (extended && (op[cpu::kScale] || op[cpu::kResidual]));
   if (layer.leaves_epilogue) return;
   if (bias) layer.bias = bias.constant();
-  if (activation.kind != none) layer.low = activation.kind == relu ? 0 : activation.alpha;
-  if (activation.kind == clip) layer.high = activation.beta;
+  layer.low = bounds->low;
+  layer.high = bounds->high;
 }
 
 std::optional<Layer> convolution(const Op& op) {
@@ -95,6 +94,49 @@ std::optional<Layer> pool(const Op& op) {
   return layer;
 }
 
+// XNNPACK takes one 8-bit type throughout: int8 with a symmetric weight, or uint8 with one scale.
+bool take_quantisation(const cpu::NarrowProduct& p, Layer& layer) {
+  if (!p.scale || !p.scale.constant() || !is_fixed(p.x_zero) || !is_fixed(p.weight_zero)) return false;
+  for (const double scale : p.scale.reals())
+    layer.scales.push_back(static_cast<float>(scale / p.output.scale));
+  const mil::Ints zeros = p.weight_zero ? p.weight_zero.ints() : mil::Ints{0};
+  layer.weight_zero = static_cast<int32_t>(zeros[0]);
+  layer.input_zero = p.x_zero ? static_cast<int32_t>(p.x_zero.integer()) : 0;
+  layer.output_zero = p.output.zero_point;
+
+  const bool is_signed = layer.dtype == DType::int8;
+  const auto bounds = cpu::bounds_of(p.activation).value();
+  const auto lowest = static_cast<float>((is_signed ? -128 : 0) - layer.output_zero);
+  layer.low = std::nearbyint(std::clamp(bounds.low / p.output.scale, lowest, lowest + 255));
+  layer.high = std::nearbyint(std::clamp(bounds.high / p.output.scale, lowest, lowest + 255));
+  return layer.low < layer.high && zeros == mil::Ints(zeros.size(), is_signed ? 0 : zeros[0]) &&
+         (is_signed || layer.scales.size() == 1) &&
+         std::ranges::all_of(layer.scales, [](float scale) { return scale >= 0x1p-32F && scale < 1; });
+}
+
+// A product is a convolution of size 1 here, because older releases have scales by channel only for those.
+std::optional<Layer> quantised(const Op& op) {
+  const cpu::NarrowProduct p = cpu::NarrowProduct::of(op);
+  Layer layer{
+      .kind = Kind::convolution, .dtype = p.x.dtype(), .width = rows_of(p.x), .weight = p.weight.constant()};
+  if (mil::is_float(layer.dtype) || p.weight.dtype() != layer.dtype || op.output().dtype() != layer.dtype ||
+      !layer.weight || p.bias || !is_fixed(p.sum_bias) || !take_quantisation(p, layer)) {
+    return std::nullopt;
+  }
+  if (p.kernel.empty() && p.groups > 1) return std::nullopt;
+  if (!p.kernel.empty()) {
+    const mil::Shape in = p.x.shape().first(p.x.rank() - 1).from(1);
+    const mil::Shape out = mil::window_output(in, p.kernel, p.strides, p.pad, p.dilations);
+    if (!take_window({op, in, out, p.kernel}, p.x, layer)) return std::nullopt;
+  }
+  layer.groups = !p.kernel.empty() && p.weight.rank() == 2 ? p.x.dim(-1) : p.groups;
+  layer.inputs = p.x.dim(-1) / layer.groups;
+  layer.outputs = p.columns() / layer.groups;
+  layer.stored = {p.weight.rank() == 2 ? 1 : layer.groups, p.weight.dim(-2), p.weight.dim(-1)};
+  if (p.sum_bias) layer.bias = p.sum_bias.constant();
+  return layer;
+}
+
 // Narrows an axis to some of its outputs, and returns the first input that they read.
 int64_t narrow(WindowAxis& axis, int64_t begin, int64_t end) {
   const int64_t start = axis.source(begin, 0), first = std::max<int64_t>(start, 0);
@@ -111,7 +153,7 @@ std::optional<Layer> layer_of(const Op& op) {
   if (op.is(cpu::conv_last) || op.is(cpu::depthwise_last)) return convolution(op);
   if (op.is(mil::matmul) || op.is(mil::linear) || op.is(cpu::fused_matmul)) return fully_connected(op);
   if (op.is(cpu::pool_last)) return pool(op);
-  return std::nullopt;
+  return op.is(cpu::narrow_product) ? quantised(op) : std::nullopt;
 }
 
 // Each piece packs the weights that it uses, so threads share the channels where the weights outweigh the

@@ -114,6 +114,56 @@ def test_a_product_of_two_inputs_stays_on_our_kernels():
     check_delegation(graph((9, 9), "y = MatMul(x, x)"), [], {})
 
 
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype", "by_channel", "nodes"),
+    [
+        ("int8", "int8", False, ["layer"]),
+        ("int8", "int8", True, ["layer"]),
+        ("uint8", "uint8", False, ["layer"]),
+        ("uint8", "int8", True, []),
+    ],
+)
+@pytest.mark.parametrize(
+    ("op", "shape", "weight"),
+    [
+        ("QLinearConv<pads=[1,1,1,1]>", (1, 24, 20, 20), (72, 24, 3, 3)),
+        ("QLinearConv<strides=[2,1], group=2>", (2, 24, 20, 20), (72, 12, 3, 3)),
+        ("QLinearConv<pads=[1,1,1,1], group=72>", (1, 72, 20, 20), (72, 1, 3, 3)),
+        ("QLinearMatMul", (40, 64), (64, 72)),
+    ],
+)
+def test_eight_bits(op, shape, weight, dtype, weight_dtype, by_channel, nodes):
+    rng = np.random.default_rng(0)
+    middle, weight_zero = (128 * (name == "uint8") for name in (dtype, weight_dtype))
+    scale = rng.uniform(0.001, 0.002, 72 if by_channel else ()).astype(np.float32)
+    constants = {
+        "s": np.float32(0.05),
+        "z": np.array(middle + 3, dtype),
+        "w": (rng.integers(-60, 60, weight) + weight_zero).astype(weight_dtype),
+        "ws": scale,
+        "wz": np.full(scale.shape, weight_zero, weight_dtype),
+    }
+    if "Conv" in op:
+        constants["b"] = rng.integers(-9000, 9000, 72, np.int32)
+    body = f"[layer] y = {op}(x, s, z, w, ws, wz, s, z{', b' * ('b' in constants)})"
+    x = (rng.integers(-128, 128, shape) + middle).astype(dtype)
+    check_delegation(graph(shape, body, dtype), nodes, constants, {"x": x}, atol=1)
+
+
+def test_a_convolution_between_dequantize_and_quantize():
+    rng = np.random.default_rng(0)
+    constants = {
+        "s": np.float32(0.05),
+        "z": np.int8(-20),
+        "w": rng.integers(-60, 60, (40, 24, 3, 3), np.int8),
+        "ws": rng.uniform(0.001, 0.002, 40).astype(np.float32),
+    }
+    body = """a = DequantizeLinear(x, s, z) b = DequantizeLinear<axis=0>(w, ws)
+        [layer] c = Conv(a, b) d = Relu(c) y = QuantizeLinear(d, s, z)"""
+    x = rng.integers(-128, 128, (1, 24, 9, 9), np.int8)
+    check_delegation(graph(x.shape, body, "int8"), ["layer"], constants, {"x": x}, atol=1)
+
+
 def test_many_shapes_from_many_threads():
     model = make_model(
         "(float[N,64] x) => (float[N,96] y) { [layer] y = MatMul(x, w) }", initializers=weights(w=(64, 96))
