@@ -140,15 +140,17 @@ class _FunctionWriter:
             self._names[port.value.id] = name
             self._function.inputs.add(name=name, type=value_type(port.value.dtype, port.value.shape))
             _describe(description.input, name, port)
+        ops = program.ops
+        weights = {op.outputs[0].id for op in ops if op.name.startswith("constexpr_")}
         for name, port in zip(output_names, outputs, strict=True):
-            if port.value.identity is None:
+            if port.value.identity is None and port.value.id not in weights:
                 self._names.setdefault(port.value.id, name)
             self._block.outputs.append(name)
             _describe(description.output, name, port)
         for port in program.inputs:
             if port.noise and draw_noise:
                 self._write_noise(port.value, port.noise)
-        for op in program.ops:
+        for op in ops:
             self._write_op(op)
         for name, port in zip(output_names, outputs, strict=True):
             if self._names.get(port.value.id) != name:  # an input, a constant or a repeat (rule S7)

@@ -90,6 +90,18 @@ def test_coremltools_reads_an_odd_number_of_four_bit_weights(dtype, lowest, size
     np.testing.assert_array_equal(y, data * 0.5)
 
 
+def test_every_output_has_an_op_that_runs(tmp_path):
+    b = ProgramBuilder()
+    x = b.input("x", "fp32", (2,))
+    weight = b("constexpr_blockwise_shift_scale", data=np.int8([2, 4]), scale=np.float32([0.5]))
+    for name, value in {"input": x, "constant": b.array(np.float32([1, 2])), "weight": weight}.items():
+        b.output(name, value)
+    write_package(tmp_path / "a", b.finish(), opset=8)
+    assert {tensor.origin for tensor in read_package(tmp_path / "a").function().outputs} == {"computed"}
+    results = Simulator(tmp_path / "a").predict({"x": np.float32([1, 2])})
+    np.testing.assert_array_equal(list(results.values()), [[1, 2]] * 3)
+
+
 def test_an_fp16_parameter_stays_finite_and_nonzero(tmp_path):
     b = ProgramBuilder()
     x = b("layer_norm", x=b.input("x", "fp16", (4,)), axes=[0], epsilon=1e-12)
@@ -107,7 +119,8 @@ AWKWARD = ["x", "x_2", "x.2", "tensor", "tensor_", "0", "_0", "const_1", "relu_1
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(
-    st.lists(st.sampled_from(AWKWARD) | st.text(LETTERS, min_size=1), min_size=4, max_size=4, unique=True), st.text(LETTERS)
+    st.lists(st.sampled_from(AWKWARD) | st.text(LETTERS, min_size=1), min_size=4, max_size=4, unique=True),
+    st.text(LETTERS),
 )
 def test_any_names_lead_back_to_the_models_own(tmp_path_factory, names, node):
     b = ProgramBuilder()
