@@ -122,7 +122,7 @@ def _check_constant(tensor: Tensor, opset: int) -> None:
     stored = value.immediateValue.tensor
     fits = stored.WhichOneof("value") == field and len(getattr(stored, field).values) == size
     require(fits, "W4", f"{label} does not have its {size} values in the field {field}")
-    is_parameter = not tensor.name and dtype == "int32"
+    is_parameter = dtype == "int32" and size <= 2 * MAX_RANK  # the longest is that of a pad
     inline = not is_parameter and belongs_in_file(dtype, tensor.shape, opset)
     require(not inline, "W5", f"{label} belongs in the weight file")
 

@@ -118,6 +118,10 @@ def _literal(value: Literal, text: str, float_dtype: str) -> Any:
     return immediate(np.array(value, ELEMENT_TYPES[dtype].numpy), dtype)
 
 
+def _type_of(value: Value) -> Any:
+    return value_type(value.dtype, value.shape)
+
+
 class _FunctionWriter:
     def __init__(self, function: Any, opset: int, offset_of: Callable[[Value], int]) -> None:
         function.opset = f"CoreML{opset}"
@@ -126,6 +130,7 @@ class _FunctionWriter:
         self._opset = opset
         self._offset_of = offset_of
         self._names: dict[int, str] = {}
+        self._params: dict[tuple[str, str], str] = {}
         self._taken: set[str] = set()
         self._read: set[int] = set()
         self._nodes: dict[str, str] = {}
@@ -138,7 +143,7 @@ class _FunctionWriter:
         input_names, output_names = names[: len(inputs)], names[len(inputs) :]
         for name, port in zip(input_names, inputs, strict=True):
             self._names[port.value.id] = name
-            self._function.inputs.add(name=name, type=value_type(port.value.dtype, port.value.shape))
+            self._function.inputs.add(name=name, type=_type_of(port.value))
             _describe(description.input, name, port)
         ops = program.ops
         weights = {op.outputs[0].id for op in ops if op.name.startswith("constexpr_")}
@@ -175,10 +180,11 @@ class _FunctionWriter:
         self._taken.add(name)
         return name
 
-    def _begin(self, kind: str, outputs: list[tuple[str, Value]]) -> Any:
+    def _begin(self, kind: str, outputs: list[tuple[str, Any]]) -> Any:
+        """`outputs` has the name and the type message of each."""
         operation = self._block.operations.add(type=kind)
-        for name, value in outputs:
-            operation.outputs.add(name=name, type=value_type(value.dtype, value.shape))
+        for name, message in outputs:
+            operation.outputs.add(name=name, type=message)
         label = operation.attributes["name"]
         label.type.CopyFrom(value_type("string", ()))
         label.immediateValue.tensor.strings.values.append(outputs[0][0])
@@ -196,23 +202,32 @@ class _FunctionWriter:
         key = value.id
         self._read.add(key)
         if key not in self._names:
-            self._names[key] = self._write_const(value, f"const_{key}")
+            self._names[key] = self._write_const(self._constant(value), f"constant_{key}")
         return self._names[key]
 
-    def _write_const(self, value: Value, stem: str) -> str:
+    def _name_of_param(self, param: Literal, float_dtype: str) -> str:
+        """Parameters are const ops, as Apple's converter has them. Its tools misname literals (rule S11)."""
+        key = (repr(param), float_dtype)
+        if key not in self._params:
+            self._params[key] = self._write_const(_literal(param, *key), f"param_{len(self._params)}")
+        return self._params[key]
+
+    def _write_const(self, message: Any, stem: str) -> str:
         name = self._fresh(stem)
-        self._begin("const", [(name, value)]).attributes["val"].CopyFrom(self._constant(value))
+        self._begin("const", [(name, message.type)]).attributes["val"].CopyFrom(message)
         return name
 
     def _write_identity(self, value: Value, name: str) -> None:
         source = self._name_of(value)
-        self._begin("identity", [(name, value)]).inputs["x"].arguments.add(name=source)
+        self._begin("identity", [(name, _type_of(value))]).inputs["x"].arguments.add(name=source)
 
     def _write_noise(self, value: Value, distribution: str) -> None:
         name = self._names.setdefault(value.id, self._fresh("noise"))
-        operation = self._begin(f"random_{distribution}", [(name, value)])
-        for key, param in {"shape": value.shape, **NOISE[distribution]}.items():
-            operation.inputs[key].arguments.add(value=_literal(param, repr(param), "fp32"))
+        params = {"shape": value.shape, **NOISE[distribution]}
+        named = {key: self._name_of_param(param, "fp32") for key, param in params.items()}
+        operation = self._begin(f"random_{distribution}", [(name, _type_of(value))])
+        for key, param_name in named.items():
+            operation.inputs[key].arguments.add(name=param_name)
 
     def _write_op(self, op: Op) -> None:
         kind, results = op.name, op.outputs
@@ -225,16 +240,19 @@ class _FunctionWriter:
                 named[key] = [self._name_of(value) for value in values]
         if kind == "linear" and "bias" not in operands:  # rule S5
             zeros: Array = np.zeros(results[0].shape[-1], ELEMENT_TYPES[results[0].dtype].numpy)
-            named["bias"] = [self._write_const(ProgramBuilder().array(zeros), "zero_bias")]
+            named["bias"] = [self._write_const(self._constant(ProgramBuilder().array(zeros)), "zero_bias")]
         float_dtype = "fp16" if results[0].dtype == "fp16" else "fp32"
         for key, param in mil_params(op).items():
-            literals[key] = _literal(param, repr(param), float_dtype)
+            if kind.startswith("constexpr_") or param == ():  # rules W7 and T5
+                literals[key] = _literal(param, repr(param), float_dtype)
+            else:
+                named[key] = [self._name_of_param(param, float_dtype)]
 
         stem = identifier(op.node[-_MAX_STEM:].lstrip("/") or kind)
         for value in results:
             if value.id not in self._names:
                 self._names[value.id] = self._fresh(f"{stem}_{value.id}")
-        operation = self._begin(kind, [(self._names[value.id], value) for value in results])
+        operation = self._begin(kind, [(self._names[value.id], _type_of(value)) for value in results])
         if op.node:
             self._nodes[self._names[results[0].id]] = op.node
         for key, names in named.items():

@@ -218,10 +218,7 @@ CHANGES = [
     ("W2", lambda p: assign(weight(p).blobFileValue, offset=128)),
     ("W2", lambda p: assign(weight(p).blobFileValue, fileName="weight.bin")),
     ("W3", lambda p: p.first.outputs[0].type.CopyFrom(value_type("bool", (2, 2, 3, 3)))),
-    (
-        "W4",
-        lambda p: p.last.inputs["groups"].arguments[0].value.immediateValue.tensor.longInts.values.append(1),
-    ),
+    ("W4", lambda p: p.block.operations[1].attributes["val"].immediateValue.tensor.longInts.values.append(1)),
     ("W5", lambda p: weight(p).CopyFrom(immediate(ones(2, 2, 3, 3), "fp32"))),
     ("W6", lambda p: p.first.outputs[0].type.CopyFrom(value_type("fp32", (2**14, 2**14, 2, 1)))),
 ]

@@ -114,7 +114,7 @@ def test_an_fp16_parameter_stays_finite_and_nonzero(tmp_path):
 
 
 LETTERS = "ax_0/.:@ é名\n\\"
-AWKWARD = ["x", "x_2", "x.2", "tensor", "tensor_", "0", "_0", "const_1", "relu_1", "y/z:0", "é", "a\nb", '"']
+AWKWARD = ["x", "x_2", "x.2", "tensor", "tensor_", "0", "_0", "param_0", "relu_1", "y/z:0", "é", "a\nb", '"']
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -134,7 +134,7 @@ def test_any_names_lead_back_to_the_models_own(tmp_path_factory, names, node):
     simulator = Simulator(path)
     features = simulator.interface.inputs + simulator.interface.outputs
     assert [feature.source for feature in features] == names
-    assert all(f.name == f.source for f in features if f.source in ("x", "x_2", "tensor_", "_0", "const_1"))
+    assert all(f.name == f.source for f in features if f.source in ("x", "x_2", "tensor_", "_0", "param_0"))
     assert set(simulator.interface.nodes.values()) == {node} - {""}
     results = simulator.predict({features[0].name: np.float32([2]), features[1].name: np.float32([5])})
     assert [results[feature.name].item() for feature in features[2:]] == [3, 5]
