@@ -2,11 +2,13 @@
 
 import gc
 import os
+import platform
 import resource
 import shutil
 import signal
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import onnx
@@ -171,22 +173,81 @@ def test_a_path_with_spaces_and_other_letters_reaches_the_compiler(mac, tmp_path
     assert all(Path(load["path"]).is_relative_to(folder) for load in mac.calls("load"))
 
 
-@pytest.mark.parametrize("kind", ["file", "read-only"])
-def test_an_unusable_folder_gives_way_to_a_temporary_one(mac, tmp_path, temporary_folder, monkeypatch, kind):
+def test_an_unusable_folder_gives_way_to_a_temporary_one(mac, tmp_path, temporary_folder):
     folder = tmp_path / "unusable"
-    if kind == "file":
-        folder.write_text("keep")
-    else:
-        serve_once(model_cache_directory=folder)
-        next(folder.glob("*/programs")).chmod(0o555)
-        if os.geteuid() == 0:  # whom permissions do not bind
-            monkeypatch.setattr(
-                os, "access", lambda path, _: Path(path).exists() and folder not in path.parents
-            )
-    with pytest.warns(CoreMLWarning, match="unusable cannot be used .*(Not a directory|read-only)"):
+    folder.write_text("keep")
+    with pytest.warns(CoreMLWarning, match="unusable cannot be written .*Not a directory"):
         status = serve_once(model_cache_directory=folder)
     assert status.runs == 1 and Path(status.package).is_relative_to(temporary_folder)
     gc.collect()
+    assert not any(temporary_folder.iterdir())
+
+
+@pytest.fixture
+def seal(monkeypatch):
+    """Makes a folder read-only, and checks after the test that nothing in it changed."""
+    sealed, access = {}, os.access
+
+    def make_read_only(folder):
+        for path in [folder, *folder.rglob("*")]:
+            path.chmod(path.stat().st_mode & 0o555)
+        sealed.update({path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]})
+        if os.geteuid() == 0:  # whom permissions do not bind
+            monkeypatch.setattr(
+                os,
+                "access",
+                lambda path, mode: not (mode & os.W_OK and path in sealed) and access(path, mode),
+            )
+
+    yield make_read_only
+    assert {path: path.stat().st_mtime_ns for path in sealed} == sealed
+    for path in sealed:
+        path.chmod(0o755)
+
+
+def test_a_cache_filled_elsewhere_serves_from_a_read_only_folder(mac, tmp_path, temporary_folder, seal):
+    precompile(WIDE.model, map(WIDE.feed, (1, 2)), model_cache_directory=tmp_path / "built")
+    folder = Path(shutil.copytree(tmp_path / "built", tmp_path / "image"))
+    damaged = Cache(folder).entries()[1].path
+    flip_last_byte(damaged / "model.mlmodelc" / "coremldata.bin")
+    seal(folder)
+
+    session = WIDE.open(model_cache_directory=folder, model_cache_max_bytes=0)
+    WIDE.assert_right(session, 1)
+    status = program(session)
+    assert (status.cached, status.runs, status.verdict, len(mac.calls("compile"))) == (True, 1, "passed", 2)
+    assert Path(status.package).is_relative_to(folder)
+
+    for rows in (2, 3):  # damaged, and missing
+        with pytest.warns(CoreMLWarning, match="image cannot be written .*read-only"):
+            status = serve_once(WIDE, rows, model_cache_directory=folder)
+        assert status.runs == 1 and Path(status.package).is_relative_to(temporary_folder)
+
+
+def test_a_read_only_entry_has_a_compute_plan(mac, tmp_path, monkeypatch, seal):
+    serve_once(model_cache_directory=tmp_path / "image")
+    seal(tmp_path / "image")
+    monkeypatch.delattr(sys, "frozen")
+    status = serve_once(model_cache_directory=tmp_path / "image", profile_compute_plan=True)
+    assert status.cached and [op.node for op in status.compute_plan.ops] == ["product", "rectifier"]
+
+
+def test_the_simulators_entries_outlast_a_change_of_kernel(empty_cache, monkeypatch):
+    serve_once(backend="Simulator")
+    monkeypatch.setattr(platform, "version", lambda: "that of the container's next host")
+    assert serve_once(backend="Simulator").cached
+
+
+def test_two_caches_can_compile_one_program_at_once(mac, tmp_path, temporary_folder):
+    """Core ML compiles both into the same temporary folder."""
+    mac.spoil("compile", "hang")
+    with ThreadPoolExecutor(2) as pool:
+        runs = []
+        for count, name in enumerate("ab", 1):
+            runs.append(pool.submit(serve_once, model_cache_directory=tmp_path / name))
+            mac.wait_for("compile", count)
+        mac.mend("compile")
+        assert [run.result().runs for run in runs] == [1, 1]
     assert not any(temporary_folder.iterdir())
 
 

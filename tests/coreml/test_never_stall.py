@@ -230,6 +230,49 @@ def test_a_forked_worker_runs_on_the_cpu(mac, tmp_path):
     assert [call["pid"] for call in mac.calls("predict")] == [process.pid] * 2
 
 
+def test_a_forked_worker_frees_no_model(mac, tmp_path):
+    script = """
+        import os, sys
+        from harness import open_session, session_options
+        from harness.mac import Mac
+        from harness.serving import Layer
+        from mac_stand_in import _MLModelProxy
+
+        sys.frozen = True
+        session = open_session(Layer(rows=2).model, session_options(threads=1), backend="CoreML")
+        _MLModelProxy.__del__ = lambda _: Mac().perform("free")
+        child = os.fork()
+        del session
+        if child == 0:
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    process = start_script(tmp_path, script)
+    finish_script(process)
+    assert [call["pid"] for call in mac.calls("free")] == [process.pid]
+
+
+def test_runs_go_on_where_no_thread_can_start(mac, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(serving, "scheduler", scheduler := Scheduler())
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    session = FREE.open(compile_mode="Background")
+    with pytest.warns(CoreMLWarning, match="can't start new thread"):
+        FREE.assert_right(session)
+    assert program(session).state == "failed"
+    assert scheduler._current is None, "Python would wait for it at exit"
+
+
+def test_a_job_that_raises_does_not_hold_up_the_rest(caplog):
+    scheduler, go, done = Scheduler(), threading.Event(), []
+    scheduler.submit(Job(done, lambda: 0, lambda: go.wait() / 0))
+    scheduler.submit(Job(done, lambda: 0, lambda: done.append(True)))
+    go.set()
+    assert scheduler.wait(done, 10) and done and "ZeroDivisionError" in caplog.text
+
+
 def test_a_program_unloaded_and_evicted_while_it_runs_finishes(mac, empty_cache):
     session = FREE.open(compile_mode="Blocking", model_cache_max_bytes=1)
     FREE.assert_right(session, 1)

@@ -10,7 +10,9 @@ import re
 import shutil
 import tempfile
 import time
+import uuid
 import weakref
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -81,8 +83,13 @@ def _ours(folder: Path) -> list[Path]:
     return []
 
 
-def _clear_temporary_folder(key: str) -> None:
-    for leftover in Path(tempfile.gettempdir()).glob(f"{key}*.mlmodelc"):
+def _compiling_name(folder: Path) -> str:
+    """Core ML compiles into the temporary folder under the package's name, so no other cache may use it."""
+    return f"{folder.name}-{zlib.crc32(bytes(folder.resolve())):08x}"
+
+
+def _clear_temporary_folder(folder: Path) -> None:
+    for leftover in Path(tempfile.gettempdir()).glob(f"{_compiling_name(folder)}*.mlmodelc"):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
@@ -93,14 +100,14 @@ class Entry:
     only from the moment that its record appears.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, scratch: Path | None = None) -> None:
         self._lock = storage.keep(folder)
         self.locks: tuple[int, ...] = ()
         self.folder = folder
-        # Core ML compiles into the temporary folder under the package's name, so that must be unique.
         self.package = folder / f"{folder.name}.mlpackage"
+        self._renamed = self.package.with_stem(_compiling_name(folder))
         self.compiled = folder / "model.mlmodelc"
-        self.scratch = folder / "scratch"
+        self.scratch = scratch or folder / "scratch"
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -108,6 +115,17 @@ class Entry:
         with storage.writing(self.folder) as lock:
             self.locks = (self._lock.fd, lock)
             yield
+
+    @contextmanager
+    def compiling(self) -> Iterator[Path]:
+        """Gives the package under a name of its own, and leaves nothing in the temporary folder."""
+        _clear_temporary_folder(self.folder)  # of what a killed compile left
+        self.package.rename(self._renamed)
+        try:
+            yield self._renamed
+        finally:
+            _clear_temporary_folder(self.folder)
+            self._renamed.rename(self.package)
 
     def sound_record(self) -> dict[str, Any]:
         """Empty unless the entry is finished and every file is as it was then."""
@@ -122,7 +140,7 @@ class Entry:
 
     def empty(self) -> None:
         (self.folder / _RECORD).unlink(missing_ok=True)
-        for folder in (self.package, self.compiled, self.scratch):
+        for folder in (self.package, self._renamed, self.compiled, self.scratch):
             shutil.rmtree(folder, ignore_errors=True)
 
     def finish(self, record: dict[str, Any]) -> None:
@@ -138,9 +156,6 @@ class Entry:
     def mark_used(self) -> None:
         with suppress(OSError):
             os.utime(self.folder / _RECORD, ns=(time.time_ns(),) * 2)
-
-    def clear_temporary_folder(self) -> None:
-        _clear_temporary_folder(self.folder.name)
 
     def _is_shared(self, path: Path) -> bool:
         return path.name == WEIGHT_FILE and path.is_relative_to(self.package)
@@ -158,12 +173,14 @@ class Cache:
         self._programs = self._root / "programs"
         self._weights = self._root / "weights"
         self._notes = self._root / "notes.rec"
+        self.read_only: Cache | None = None  # whose entries and notes serve where this one has none
 
     @classmethod
     def temporary(cls) -> Cache:
         """A cache that lasts as long as the object. Those of killed processes are removed."""
         parent, prefix = Path(tempfile.gettempdir()), f"{_FOLDER}-private-"
         for leftover in parent.glob(f"{prefix}*/{_FOLDER}"):
+            cls(leftover.parent)._clear_leftovers()
             storage.remove_unless_kept(leftover.parent)
         cache = cls(tempfile.mkdtemp(prefix=prefix))
         weakref.finalize(cache, _remove_own, storage.keep(cache.directory), cache.directory, os.getpid())
@@ -182,12 +199,20 @@ class Cache:
     def entry(self, key: str) -> Entry:
         return Entry(self._programs / key)
 
+    def can_serve(self, key: str) -> bool:
+        return self.has(key) or bool(self.read_only and self.read_only.has(key))
+
+    def read_only_entry(self, key: str) -> Entry | None:
+        if self.read_only and self.read_only.has(key):
+            return Entry(self.read_only._programs / key, scratch=self.directory / uuid.uuid4().hex)
+        return None
+
     def weights_folder(self, family: str) -> Path:
         return self._weights / family
 
     def notes(self) -> dict[str, dict[str, Any]]:
         """What is known of recent programs, whether or not they have an entry: heat, verdict, failure."""
-        return storage.read_record(self._notes)
+        return (self.read_only.notes() if self.read_only else {}) | storage.read_record(self._notes)
 
     def add_notes(self, changes: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
         """Returns all notes. There is no lock: notes lost when two writers meet are found out again."""
@@ -257,7 +282,7 @@ class Cache:
             with storage.unless_kept(folder) as free:
                 if free:
                     shutil.rmtree(folder / "scratch" if self.has(folder.name) else folder, ignore_errors=True)
-                    _clear_temporary_folder(folder.name)
+                    _clear_temporary_folder(folder)
         for folder in _ours(self._weights):
             with suppress(OSError):
                 if (folder / WEIGHT_FILE).stat().st_nlink > 1:

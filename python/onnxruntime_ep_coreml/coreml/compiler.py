@@ -29,15 +29,12 @@ class CompileError(RuntimeError):
 
 def compile_entry(entry: Entry, options: LoadOptions) -> None:
     """Compiles the entry's package and loads it once. The caller holds the entry's build lock."""
-    entry.clear_temporary_folder()  # of what a killed compile left
-    try:
-        _ask(native.request("compile", [entry.package, entry.compiled], options), entry)
-    finally:
-        entry.clear_temporary_folder()
+    with entry.compiling() as package:
+        _ask(native.request("compile", [package, entry.compiled], options), entry)
 
 
 def compute_plan(entry: Entry, options: LoadOptions, nodes: Mapping[str, str]) -> ComputePlan:
-    """`nodes` gives the ONNX node of each MIL value. The caller holds the entry's build lock."""
+    """`nodes` gives the ONNX node of each MIL value. Nobody else may be using the entry's scratch folder."""
     try:
         rows = _ask(native.request("plan", [entry.compiled], options), entry)
     except (CompileError, OSError) as error:

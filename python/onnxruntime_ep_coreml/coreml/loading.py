@@ -43,22 +43,31 @@ class Loader:
 
     def load(self, family: str | None, *, build: bool) -> Loaded | None:
         """Builds the entry if it is missing or damaged; or, without `build`, gives None."""
+        if (entry := self._cache.read_only_entry(self._key)) and (loaded := self._reuse(entry)):
+            return loaded
         entry = self._cache.entry(self._key)
         with entry.building():
-            if record := entry.sound_record():
-                try:
-                    return self._open(entry, record, cached=True)
-                except InterruptedError:
-                    raise
-                except Exception:  # the checksums miss what the system keeps beside the entry
-                    entry.empty()
+            if loaded := self._reuse(entry):
+                entry.mark_used()
+                return loaded
+            entry.empty()
             if not build:
                 return None
-            return self._open(entry, self._build(entry, family), cached=False)
+            loaded = self._open(entry, self._build(entry, family), cached=False)
+            entry.mark_used()
+            return loaded
+
+    def _reuse(self, entry: Entry) -> Loaded | None:
+        record = entry.sound_record()
+        try:
+            return self._open(entry, record, cached=True) if record else None
+        except InterruptedError:
+            raise
+        except Exception:  # the checksums miss what the system keeps beside the entry
+            return None
 
     def _build(self, entry: Entry, family: str | None) -> dict[str, Any]:
         settings = self._settings
-        entry.empty()
         try:
             family, size = write_shared(self._cache, entry.package, self._program, settings.opset, family)
             if not settings.simulated:
@@ -90,7 +99,6 @@ class Loader:
             plan = ComputePlan(unavailable=settings.no_plan)
         elif settings.profile:
             plan = compiler.compute_plan(entry, settings.load, interface.nodes)
-        entry.mark_used()
         predictor = Predictor(model, interface, self._staging, entry)
         return Loaded(predictor, str(entry.package), record["description"], record["family"], cached, plan)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import os
 import threading
 from collections.abc import Callable
@@ -35,7 +36,11 @@ class Scheduler:
                 self._queued.append(job)
                 return
             self._current = job
-            threading.Thread(target=self._work, name="ort-coreml compiler", daemon=True).start()
+            try:
+                threading.Thread(target=self._work, name="ort-coreml compiler", daemon=True).start()
+            except RuntimeError:
+                self._current = None
+                raise
 
     def cancel(self, job: Job) -> None:
         """A job that has begun goes on, so that even a short session fills the cache."""
@@ -60,6 +65,8 @@ class Scheduler:
         while job:
             try:
                 job.work()
+            except Exception:  # later jobs, and Python's exit, wait for this thread
+                logging.getLogger("onnxruntime_ep_coreml").exception("A background compile ended badly")
             finally:
                 job = None  # frees its weights while exit still waits for this thread
                 job = self._advance()

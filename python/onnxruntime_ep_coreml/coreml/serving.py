@@ -37,6 +37,7 @@ _FORKED = "Core ML cannot be used in a forked process; start workers with spawn"
 
 _log = logging.getLogger("onnxruntime_ep_coreml")
 _clock = itertools.count()
+_inherited: list[Predictor] = []  # freeing a model in a forked process would call into Core ML
 
 
 class Partition:
@@ -114,6 +115,8 @@ class Shape:
 
     def close(self) -> None:
         self._closed = True
+        if self._predictor and self._session.process != os.getpid():
+            _inherited.append(self._predictor)
         if job := self._job:
             scheduler.cancel(job)
         self._job = None
@@ -153,7 +156,7 @@ class Shape:
         if block:
             return self._load(source, build=True)
         partition = self._partition
-        cached = self._session.cache.has(self._key)
+        cached = self._session.cache.can_serve(self._key)
         partition.misses = 0 if cached else partition.misses + 1
         if cached and partition.has_room() and (predictor := self._load(source, build=False)):
             return predictor
@@ -182,7 +185,11 @@ class Shape:
         self._cause, self._state = _COMPILING, "compiling"
         self._partition.active[self] = None
         self._job = Job(self._session, lambda: self._heat, work)
-        scheduler.submit(self._job)
+        try:
+            scheduler.submit(self._job)
+        except RuntimeError as error:  # a limit on threads, or Python is exiting
+            self._job = None
+            self._give_up("failed", f"compiling failed: {error}")
 
     def _load(self, source: _core.Source, *, build: bool) -> Predictor | None:
         start = time.perf_counter()
@@ -208,6 +215,8 @@ class Shape:
         loaded = loader.load(self._partition.family, build=build)
         if loaded is None:
             return None
+        if not loaded.cached:
+            self._session.note_compile()
         self._partition.family = loaded.family
         self._details = replace(
             self._details,

@@ -44,6 +44,7 @@ class Session:
         self._unraised: deque[str] = deque()
         self._max_bytes = int(options["ModelCacheMaxBytes"])
         self._over_bound = False
+        self._unwritable = ""  # why the cache is a temporary one
         self.cache = self._open_cache(options.get("ModelCacheDirectory"))
         self._notes = self.cache.notes()
         self._changes: dict[str, dict[str, Any]] = {}
@@ -61,15 +62,22 @@ class Session:
         try:
             cache.create()
         except OSError as error:
-            self.warn_once(
-                f"The cache folder {cache.directory} cannot be used ({error}), so compiled models last only "
-                "as long as this session. Set ModelCacheDirectory to a folder that can be written."
-            )
+            self._unwritable = f"The cache folder {cache.directory} cannot be written ({error})"
+            chosen = cache
             try:
-                return Cache.temporary()
+                cache = Cache.temporary()
             except OSError:
-                return cache  # every compile will fail with the reason
+                cache = Cache(directory)  # every compile will fail with the reason
+            cache.read_only = chosen
         return cache
+
+    def note_compile(self) -> None:
+        """A read-only folder is no trouble until it lacks a program."""
+        if self._unwritable:
+            self.warn_once(
+                f"{self._unwritable}, so compiled models last only as long as this session. Set "
+                "ModelCacheDirectory to a folder that can be written."
+            )
 
     def add_partition(self) -> Partition:
         return Partition(self)
@@ -82,7 +90,7 @@ class Session:
     def status(self) -> str:
         settings = self.settings
         precision = "Float16" if settings.fp16 else "Auto"
-        directory = str(self.cache.directory)
+        directory = str((self.cache.read_only or self.cache).directory)
         status = SessionStatus(settings.target, precision, directory, settings.ignored, list(self._warnings))
         return json.dumps(asdict(status))
 

@@ -135,7 +135,7 @@ def resolve(options: Mapping[str, str]) -> Settings:
     cpu_fallback = options["CPUFallback"] == "1"
     return Settings(
         simulated=simulated,
-        system=f"{platform.machine()} {platform.version()} {version}",
+        system=platform.machine() if simulated else f"{platform.machine()} {platform.version()} {version}",
         target=target,
         fp16=fp16,
         load=LoadOptions(
