@@ -101,6 +101,13 @@ Emitter qlinear_conv(Node& node) {
     for (const size_t i : {1, 6, 7}) {
       if (in[i].count() != 1) fail("only the weight may have a scale or zero point per channel");
     }
+    if (std::ranges::all_of(in.values.subspan(1), [](Value v) { return !v || v.constant(); })) {
+      const Window window = attributes.window(in[0], in[3]);
+      return mil::conv_quantized(in[0], in[3], scalar_if_single(in[2]), scalar_if_single(in[5]), in[8],
+                                 product_of_scales(in[1], in[4]) / scalar_if_single(in[6]),
+                                 scalar_if_single(in[7]), window.strides, window.pad, window.dilations,
+                                 attributes.groups);
+    }
     const Value sums = convolve(attributes, in[0], in[3], in[2], in[5]);
     const Value y = requantize(in[8] ? sums + in[8] : sums, product_of_scales(in[1], in[4]), in[6], in[7]);
     return move_axis(y, -1, 1);

@@ -127,7 +127,7 @@ Value quantize(Value x, const Quantization& given, DType dtype) {
 Value dequantize(Value x, const Quantization& given) {
   if (x.count() == 0) return mil::cast(x, given.scale.dtype());
   const Quantization how = aligned(x, given);
-  if (x.rank() > 0 && is_fixed(how) && x.constant() && mil::bits_of(x.dtype()) <= 8) {
+  if (x.count() > 1 && is_fixed(how) && x.constant() && mil::bits_of(x.dtype()) <= 8) {
     return compressed_weight(x, how);
   }
   if (x.rank() > 0 && suits_mil(how, x.dtype())) {

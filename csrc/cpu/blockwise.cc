@@ -5,7 +5,7 @@
 #include <bit>
 #include <cstring>
 
-#include "cpu/gemm.h"
+#include "cpu/fused.h"
 #include "cpu/isa.h"
 #include "cpu/kernels/sums.h"
 #include "cpu/panel_blocks.h"
@@ -14,6 +14,8 @@
 
 namespace coreml_ep::cpu {
 namespace {
+
+constexpr size_t kBlockScale = kResidual + 1, kOffset = kResidual + 2;  // operands of fused_blockwise
 
 constexpr int64_t kMaxDirectRows = 8;  // beyond this, decoding once is cheaper than once for each tile
 constexpr int64_t kSliceDepth = 512;
@@ -92,7 +94,8 @@ std::shared_ptr<const Weight> packed_weight(Value data, Value scale, Value offse
   return weight;
 }
 
-void multiply_decoded(const Weight& weight, const Call& call, const PanelBlock& block) {
+void multiply_decoded(const Weight& weight, const Epilogue& epilogue, const Call& call,
+                      const PanelBlock& block) {
   const int64_t depth = weight.depth(), end = block.column + block.columns;
   const int64_t slice = mil::round_up(mil::ceil_div(depth, mil::ceil_div(depth, kSliceDepth)), 8);
   auto* decoded = reinterpret_cast<float*>(thread_scratch(slice * panel() * sizeof(float)));
@@ -106,10 +109,11 @@ void multiply_decoded(const Weight& weight, const Call& call, const PanelBlock& 
                 .b = decoded,
                 .c = call.out() + block.row * weight.columns + column,
                 .c_stride = weight.columns};
+      gemm.epilogue = epilogue.at(block.row, column);
+      if (first + slice < depth) gemm.epilogue.activation = {};
       if (first > 0) {
-        gemm.epilogue = {.residual = gemm.c, .residual_stride = gemm.c_stride};
-      } else if (call.in(4)) {
-        gemm.epilogue.bias = call.in(4) + column;
+        gemm.epilogue.bias = nullptr;
+        gemm.epilogue.residual = gemm.c;
       }
       table().decode(weight.format, weight.panel_at(column), gemm.n, first, gemm.k, decoded);
       multiply(gemm);
@@ -118,7 +122,8 @@ void multiply_decoded(const Weight& weight, const Call& call, const PanelBlock& 
 }
 
 // The scratch memory holds the terms of every block of x, and then its rounded rows if there are any.
-void multiply_directly(const Weight& weight, int64_t rows, bool rounded, const Call& call) {
+void multiply_directly(const Weight& weight, int64_t rows, bool rounded, const Epilogue& epilogue,
+                       const Call& call) {
   const BlockwiseFormat& format = weight.format;
   const int64_t depth = weight.depth(), row_bytes = rounded ? depth : depth * sizeof(float);
   auto* terms = reinterpret_cast<BlockTerms*>(call.scratch);
@@ -139,31 +144,50 @@ void multiply_directly(const Weight& weight, int64_t rows, bool rounded, const C
     for (int64_t column = block.column, end = column + block.columns; column < end; column += panel()) {
       run({format, block.rows, std::min(panel(), end - column), a + block.row * row_bytes,
            terms + block.row * format.blocks, weight.panel_at(column),
-           call.in(4) ? call.in(4) + column : nullptr, call.out() + block.row * weight.columns + column,
+           epilogue.at(block.row, column).in_registers(), call.out() + block.row * weight.columns + column,
            weight.columns});
     }
+    epilogue.afterwards(call.out() + block.row * weight.columns + block.column, weight.columns, block.rows,
+                        block.columns);
   });
 }
 
-Step matmul_blockwise(const Op& op) {
-  const auto weight = packed_weight(op[1], op[2], op[3]);
-  const int64_t depth = weight->depth(), rows = op[0].count() / depth;
-  const bool rounded = op.flag("narrow") && weight->format.bits == 4;
-  Step step{.packed = 0b1110, .flops = 2 * op.output().count() * depth};
-  if (rounded || rows <= kMaxDirectRows) {
-    step.scratch_bytes = rows * (weight->format.blocks * sizeof(BlockTerms) + (rounded ? depth : 0));
-    step.run = [=](const Call& call) { multiply_directly(*weight, rows, rounded, call); };
-    return step;
-  }
-  step.run = [=](const Call& call) {
+Step fused_product(const Op& op) {
+  const auto weight = packed_weight(op[kWeight], op[kBlockScale], op[kOffset]);
+  const EpilogueOf epilogue_of(op);
+  const int64_t depth = weight->depth(), rows = op[kInput].count() / depth;
+  const bool rounded = op.flag("narrow") && weight->format.bits == 4,
+             direct = rounded || rows <= kMaxDirectRows;
+  const auto run = [=](const Call& call) {
+    const Epilogue epilogue = epilogue_of(call, weight->columns);
+    if (direct) return multiply_directly(*weight, rows, rounded, epilogue, call);
     const PanelBlocks blocks(1, rows, weight->columns, std::min(depth, kSliceDepth) * 4,
                              call.threads.count());
-    call.threads.for_each(blocks.count(), [&](int64_t i) { multiply_decoded(*weight, call, blocks[i]); });
+    call.threads.for_each(blocks.count(),
+                          [&](int64_t i) { multiply_decoded(*weight, epilogue, call, blocks[i]); });
   };
+  return {.run = run,
+          .scratch_bytes =
+              direct ? rows * (weight->format.blocks * sizeof(BlockTerms) + (rounded ? depth : 0)) : 0,
+          .packed = 1U << kWeight | 1U << kBlockScale | 1U << kOffset,
+          .overwrite = epilogue_of.overwrite(),
+          .flops = 2 * op.output().count() * depth};
+}
+
+// The same with an empty epilogue. The bias comes last here.
+Step product(const Op& op) {
+  mil::Arguments arguments =
+      fused_blockwise.with(op[0], op[1], op[4], {}, {}, op[2], op[3], 0, 0, 0, op.flag("narrow"));
+  Step step = fused_product({&fused_blockwise, arguments.inputs, arguments.params, op.outputs});
+  step.run = [run = std::move(step.run)](const Call& call) {
+    const void* const inputs[] = {call.inputs[0], nullptr, call.inputs[4]};
+    run({inputs, call.outputs, call.scratch, call.threads});
+  };
+  step.packed = 0b1110;
   return step;
 }
 
-const Kernels kKernels{{&mil::matmul_blockwise, matmul_blockwise}};
+const Kernels kKernels{{&mil::matmul_blockwise, product}, {&fused_blockwise, fused_product}};
 
 }  // namespace
 }  // namespace coreml_ep::cpu

@@ -4,6 +4,7 @@
 #include "cpu/channels_last.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/linear.h"
+#include "mil/ops/quantized.h"
 #include "mil/ops/tensor.h"
 
 namespace coreml_ep::cpu {
@@ -28,9 +29,16 @@ std::optional<Open> open_producer(Value x) {
   if (op.is(mil::linear)) {
     return Open{fused_matmul.with(op[0], op[1], op[2], {}, {}, 0, 0, 0, false, true), x.dim(-1), op.node};
   }
-  if (!op.is(fused_matmul) && !op.is(conv_last) && !op.is(depthwise_last)) return std::nullopt;
+  if (op.is(mil::matmul_blockwise)) {
+    return Open{fused_blockwise.with(op[0], op[1], op[4], {}, {}, op[2], op[3], 0, 0, 0, op.flag("narrow")),
+                x.dim(-1), op.node};
+  }
+  if (!op.is(fused_matmul) && !op.is(fused_blockwise) && !op.is(conv_last) && !op.is(depthwise_last))
+    return std::nullopt;
   if (op.params[0].integer != static_cast<int64_t>(Activation::Kind::none)) return std::nullopt;
-  const int64_t axis = op.is(conv_last) ? 0 : op.is(fused_matmul) && op.flag("transpose_y") ? -2 : -1;
+  const int64_t axis = op.is(conv_last) || op.is(fused_blockwise)      ? 0
+                       : op.is(fused_matmul) && op.flag("transpose_y") ? -2
+                                                                       : -1;
   return Open{{op.def, std::span<const Value>(op.inputs), std::span<const mil::Param>(op.params)},
               op[kWeight].dim(axis),
               op.node};

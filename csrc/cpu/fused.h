@@ -31,4 +31,12 @@ inline constexpr mil::Def<Value(Value x, Value y, Value bias, Value scale, Value
                  "x y bias? scale? residual? activation alpha beta transpose_x transpose_y",
                  {mil::Domain::floats, nullptr}};
 
+// The same for matmul_blockwise.
+inline constexpr mil::Def<Value(Value x, Value data, Value bias, Value scale, Value residual,
+                                Value block_scale, Value offset, int64_t activation, double alpha,
+                                double beta, bool narrow)>
+    fused_blockwise{"fused_blockwise",
+                    "x data bias? scale? residual? block_scale offset? activation alpha beta narrow",
+                    {mil::Domain::mixed, nullptr}};
+
 }  // namespace coreml_ep::cpu

@@ -84,6 +84,12 @@ Value convolve(const Op& op, Value x, Value weight, Value x_zero, Value weight_z
                op.ints("pad"), op.ints("dilations"), groups});
 }
 
+Value quantized_conv(const Op& op, Inputs in) {
+  const Value sums = convolve(op, in[0], in[1], in[2], in[3]);
+  const Value steps = mil::cast(in[4] ? sums + in[4] : sums, DType::fp32) * in[5];
+  return mil::move_axis(mil::quantize(steps, like(steps, 1), in[6], 0, in[6].dtype()), -1, 1);
+}
+
 Value dequantized_conv(const Op& op, Inputs in) {
   const auto weight = is_dequantized(in[0]) ? weight_of(in[1], 0) : std::nullopt;
   if (!weight || in[1].count() / in[1].dim(0) > kMaxDepth) return {};
@@ -154,6 +160,7 @@ Value requantized(const Op& op, Value x, Inputs in) {
 Value rewritten(const Op& op, Inputs in) {
   if (std::ranges::any_of(in, [](Value v) { return v && v.count() == 0; })) return {};
   if (op.is(mil::conv_integer)) return convolve(op, in[0], in[1], in[2], in[3]);
+  if (op.is(mil::conv_quantized)) return quantized_conv(op, in);
   if (op.is(mil::conv)) return dequantized_conv(op, in);
   if (op.is(mil::max_pool)) return pool(op, in[0]);
   if (op.is(mil::quantize) && affine_of(op)) return requantized(op, in[0], in);
@@ -171,7 +178,7 @@ Value rewritten(const Op& op, Inputs in) {
 
 // Whether `rewritten` is likely to change the op. Dynamically quantised transformers have none such.
 bool is_worth_a_rewrite(const Op* op) {
-  if (op->is(mil::conv_integer)) return true;
+  if (op->is(mil::conv_integer) || op->is(mil::conv_quantized)) return true;
   if (op->is(mil::max_pool)) return is_dequantized((*op)[0]);
   if (!op->is(mil::conv) && !op->is(mil::matmul)) return false;
   return is_dequantized((*op)[0]) ||

@@ -81,9 +81,7 @@ Value elementwise(const Op& op, Inputs in) {
   if (std::ranges::none_of(in, [&](Value v) { return is_turned(v) && v.shape() == shape; })) return {};
   Values operands;
   for (const Value v : in) {
-    operands.push_back(!v || v.rank() == 0 || (affine_of(op) && v != in[0])
-                           ? v
-                           : to_channels_last(mil::with_rank(v, op.output().rank())));
+    operands.push_back(v.rank() == 0 ? v : to_channels_last(mil::with_rank(v, op.output().rank())));
   }
   return to_channels_first(mil::emit_like(op, operands)[0]);
 }
@@ -164,6 +162,7 @@ Value along_moved_axes(const Op& op, Inputs in) {
 // What stands for an op whose first operand is turned, if it can read that operand as it is.
 Value follow(const Op& op, Inputs in) {
   const Value x = in[0];
+  if (affine_of(op) || op.is(look_up)) return along_moved_axes(op, in);
   if (op.is(mil::reshape)) return reshape(op.output().shape(), x);
   if (op.is(mil::upsample_nearest_neighbor)) return upsample(op, x);
   if (op.is(mil::tile)) return to_channels_first(mil::tile(to_channels_last(x), moved_list(op.ints("reps"))));
@@ -187,7 +186,7 @@ Value rewritten(const Op& op, Inputs in) {
   if (op.is(mil::max_pool) || op.is(mil::avg_pool)) return pool(op, in[0]);
   if (op.is(mil::layer_norm)) return normalisation(op, in);
   if (std::ranges::none_of(in, is_turned)) return mil::is_elementwise(op) ? by_group(op, in) : Value();
-  if (mil::is_elementwise(op) || affine_of(op)) return elementwise(op, in);
+  if (mil::is_elementwise(op)) return elementwise(op, in);
   if (op.is(mil::concat)) return concat(op, in);
   return is_turned(in[0]) ? follow(op, in) : Value();
 }

@@ -48,13 +48,16 @@ Step integer_product(const Products& p) {
       for (int64_t row = begin; row < end; ++row) {
         const T* x = call.in<T>(0) + p.matrix(p.x_strides, row / p.m) * p.m * p.k;
         const T* y = call.in<T>(1) + p.matrix(p.y_strides, row / p.m) * p.k * p.n;
-        for (int64_t i = row % p.m, j = 0; j < p.n; ++j) {
-          T sum = 0;
-          for (int64_t l = 0; l < p.k; ++l) {
-            sum +=
-                x[p.transpose_x ? l * p.m + i : i * p.k + l] * y[p.transpose_y ? j * p.k + l : l * p.n + j];
+        const int64_t i = row % p.m, n = p.n, k = p.k;
+        T* __restrict sums = call.out<T>() + row * n;
+        std::fill_n(sums, n, 0);
+        for (int64_t l = 0; l < k; ++l) {
+          const T factor = x[p.transpose_x ? l * p.m + i : i * k + l];
+          if (p.transpose_y) {
+            for (int64_t j = 0; j < n; ++j) sums[j] += factor * y[j * k + l];
+          } else {
+            for (int64_t j = 0; j < n; ++j) sums[j] += factor * y[l * n + j];
           }
-          call.out<T>()[row * p.n + j] = sum;
         }
       }
     });

@@ -1,5 +1,5 @@
 // Joins what follows a narrow product to it: a bias of integers, the conversion to floats, a scale, a
-// bias, a residual, an activation and the next quantisation, in this order.
+// bias, a residual, an activation and the next quantisation, in this order, and then an addition of bytes.
 #include <ranges>
 
 #include "cpu/activation.h"
@@ -47,6 +47,26 @@ bool join(const Op& op, Value result, NarrowProduct& p) {
   return activation.has_value();
 }
 
+// Returns the quantisation of the sum of `bytes` and another quantised tensor, if that can join too.
+Op* join_addition(Value bytes, NarrowProduct& p) {
+  const Op* real = bytes.only_user();
+  const Op* sum = real && real->is(mil::dequantize) && affine_of(*real) == p.output
+                      ? real->output().only_user()
+                      : nullptr;
+  if (!sum || !sum->is(mil::add) || (*sum)[0].shape() != (*sum)[1].shape()) return nullptr;
+  const Op* other = (*sum)[(*sum)[0] == real->output() ? 1 : 0].from(mil::dequantize);
+  Op* last = sum->output().only_user();
+  if (!other || !affine_of(*other) || (*other)[0].dtype() != bytes.dtype()) return nullptr;
+  if (!last || !last->is(mil::quantize) || !affine_of(*last) || last->output().dtype() != bytes.dtype())
+    return nullptr;
+  p.residual = (*other)[0];
+  p.residual_scale = (*other)[1];
+  p.residual_zero = (*other)[2];
+  p.sum_scale = (*last)[1];
+  p.sum_zero = (*last)[2];
+  return last;
+}
+
 void join_epilogues(mil::Program& program, mil::Context& /*context*/, const Settings& /*settings*/) {
   std::vector<Op*> products;
   std::ranges::copy_if(program.ops, std::back_inserter(products),
@@ -62,6 +82,7 @@ void join_epilogues(mil::Program& program, mil::Context& /*context*/, const Sett
       last = user;
     }
     if (last == product) continue;
+    if (Op* sum = join_addition(last->output(), p)) last = sum;
     program.replace(*last, p.arguments());
     last->node = product->node;
   }

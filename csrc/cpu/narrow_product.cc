@@ -18,7 +18,20 @@ namespace {
 using mil::ceil_div;
 using mil::round_up;
 
-enum Input : uint8_t { kX, kWeight, kXZero, kWeightZero, kSumBias, kBias, kScale, kResidual };
+enum Input : uint8_t {
+  kX,
+  kWeight,
+  kXZero,
+  kWeightZero,
+  kSumBias,
+  kBias,
+  kScale,
+  kResidual,
+  kResidualScale,
+  kResidualZero,
+  kSumScale,
+  kSumZero
+};
 
 constexpr int64_t kMaxPanel = 64;
 
@@ -97,12 +110,20 @@ class Product {
     finish_.low = bounds ? bounds->low : -INFINITY;
     finish_.high = bounds ? bounds->high : INFINITY;
     finish_.stride = p.columns();
+    result_size_ = mil::size_of(result);
     if (kind_ != SumsFinish::bytes) return;
     const auto lowest = static_cast<float>((result == DType::int8 ? -128 : 0) - p.output.zero_point);
     for (float* bound : {&finish_.low, &finish_.high})
       *bound = std::clamp(*bound / p.output.scale, lowest, lowest + 255);
     finish_.output_scale = p.output.scale;
     finish_.output_zero_point = p.output.zero_point;
+    if (!p.residual) return;
+    kind_ = SumsFinish::added_bytes;
+    finish_.factor = static_cast<float>(p.output.scale / p.sum_scale.real());
+    finish_.addend_factor = static_cast<float>(p.residual_scale.real() / p.sum_scale.real());
+    finish_.addend_zero_point = static_cast<int32_t>(p.residual_zero ? p.residual_zero.integer() : 0);
+    finish_.sum_zero_point = static_cast<int32_t>(p.sum_zero ? p.sum_zero.integer() : 0);
+    finish_.is_signed = result == DType::int8;
   }
 
   const Multiplier& multiplier(bool small_weight) const {
@@ -190,8 +211,9 @@ class Product {
         f.rows = p.rows = std::min(kChunkRows, block.rows - row);
         p.row_offsets = row_offsets + row;
         f.row_sums = weight.summary->has_zeros ? row_sums + row : nullptr;
-        f.residual = advanced(call.in(kResidual), at);
-        f.out = call.out<std::byte>() + at * (kind_ == SumsFinish::bytes ? 1 : 4);
+        f.addend = advanced(call.in<uint8_t>(kResidual), at * result_size_);
+        f.residual = reinterpret_cast<const float*>(f.addend);
+        f.out = call.out<std::byte>() + at * result_size_;
         operands.multiplier.run(p);
         table().finish[kind_](f);
       }
@@ -214,6 +236,7 @@ class Product {
   mil::Bytes weight_;       // null if it is packed on every run
   SumsFinish::Kind kind_ = SumsFinish::integers;
   SumsFinish finish_{};
+  int64_t result_size_ = 0;
   Activation activation_;  // what the finish leaves undone
 };
 
@@ -270,13 +293,18 @@ NarrowProduct NarrowProduct::of(const Op& op) {
           op[kScale],
           op[kResidual],
           {static_cast<Activation::Kind>(op.integer("activation")), op.real("alpha"), op.real("beta")},
-          {op.real("output_scale"), static_cast<int32_t>(op.integer("output_zero_point"))}};
+          {op.real("output_scale"), static_cast<int32_t>(op.integer("output_zero_point"))},
+          op[kResidualScale],
+          op[kResidualZero],
+          op[kSumScale],
+          op[kSumZero]};
 }
 
 mil::Arguments NarrowProduct::arguments() const {
-  return narrow_product.with(x, weight, x_zero, weight_zero, sum_bias, bias, scale, residual, kernel, strides,
-                             pad, dilations, groups, static_cast<int64_t>(activation.kind), activation.alpha,
-                             activation.beta, output.scale, output.zero_point);
+  return narrow_product.with(x, weight, x_zero, weight_zero, sum_bias, bias, scale, residual, residual_scale,
+                             residual_zero, sum_scale, sum_zero, kernel, strides, pad, dilations, groups,
+                             static_cast<int64_t>(activation.kind), activation.alpha, activation.beta,
+                             output.scale, output.zero_point);
 }
 
 int64_t NarrowProduct::columns() const {

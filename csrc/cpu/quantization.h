@@ -23,6 +23,11 @@ inline float element_of(const void* data, DType dtype, int64_t index) {
 // The transpose of a constant matrix, which may have 4-bit elements.
 Value transpose_weight(Value matrix);
 
+void look_up_type(const Op& op, mil::OutputTypes& out);
+// table[x], for 256 bytes that the bits of x choose among.
+inline constexpr mil::Def<Value(Value x, Value table)> look_up{
+    "look_up", "x table", {mil::Domain::mixed, look_up_type}};
+
 void gather_blockwise_type(const Op& op, mil::OutputTypes& out);
 // gather(constexpr_blockwise_shift_scale(data, scale, offset), indices, 0), decoding only the chosen rows.
 inline constexpr mil::Def<Value(Value data, Value scale, Value offset, Value indices)> gather_blockwise{

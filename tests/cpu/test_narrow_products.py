@@ -116,6 +116,30 @@ def test_a_dequantized_block_stays_in_bytes(check, dtype):
     assert kernels == ["quantize", "narrow_product", "max_pool_bytes"]
 
 
+@pytest.mark.parametrize("dtype", BYTES)
+def test_a_quantized_residual_joins_its_product(check, dtype):
+    model = f"""({np.dtype(dtype)}[30, 70] x) => (y) {{
+        d = DequantizeLinear(x, s, z) weight = DequantizeLinear(w, ws) p = MatMul(d, weight)
+        q = QuantizeLinear(p, t, u) r = DequantizeLinear(q, t, u)
+        sum = Add(d, r) y = QuantizeLinear(sum, v, u) }}"""
+    constants = {"w": integers(np.int8, 70, 70), "ws": scales(around=0.002)}
+    constants |= {name: scales(seed=ord(name)) for name in "stv"}
+    constants |= {name: integers(dtype, bits=5, seed=ord(name)) for name in "zu"}
+    check(model, {"x": integers(dtype, 30, 70)}, initializers=constants, atol=1, **CPU)
+    assert kernels_of(model, initializers=constants) == ["narrow_product"]
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+def test_a_function_of_one_quantized_tensor_is_a_table(check, dtype):
+    model = f"""({np.dtype(dtype)}[300] x) => (y) {{
+        d = DequantizeLinear(x, s, z) gate = Sigmoid(d)
+        q = QuantizeLinear(gate, t) r = DequantizeLinear(q, t)
+        product = Mul(d, r) shifted = Sub(product, s) y = QuantizeLinear(shifted, s, z) }}"""
+    constants = {"s": scales(), "t": np.float32(1 / 255), "z": integers(dtype, bits=5)}
+    check(model, {"x": np.arange(300).astype(dtype)}, initializers=constants, **CPU)
+    assert kernels_of(model, initializers=constants) == ["look_up"]
+
+
 @pytest.mark.parametrize(
     "product", ["MatMul(d, d)", "Gemm<transB = 1>(d, weight, b)", "Gemm<transA = 1>(d, d)"]
 )
@@ -148,6 +172,22 @@ def test_blockwise_products(check, seed):
     sizes = choose([1, 3, 7, 9, 100]), choose([128, 640]), choose([3, 24, 64, 150]), choose([16, 32, 128])
     model = nbits(*sizes, bits=choose([4, 4, 8]), zeros=choose([False, True]))
     check(model, atol=2e-4, **CPU)
+
+
+@pytest.mark.parametrize("activation", ["Relu", "Tanh"])
+@pytest.mark.parametrize("rows", [3, 20])
+def test_a_blockwise_product_takes_its_epilogue(check, rows, activation):
+    model = f"""(float[{rows}, 640] x, float[{rows}, 70] skip) => (y) {{
+        p = com.microsoft.MatMulNBits<K = 640, N = 70, block_size = 32>(x, w, s)
+        scaled = Mul(p, t) biased = Add(scaled, b) sum = Add(biased, skip) y = {activation}(sum) }}"""
+    constants = {
+        "w": integers(np.uint8, 70, 20, 16),
+        "s": scales(70, 20),
+        "t": normal(70) / 4,
+        "b": normal(70),
+    }
+    check(model, initializers=constants, **CPU)
+    assert kernels_of(model, initializers=constants) == ["fused_blockwise"]
 
 
 @pytest.mark.parametrize(("rows", "columns", "block_size"), [(1, 70, 32), (9, 24, 16), (100, 150, 128)])

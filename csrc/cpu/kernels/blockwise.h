@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cpu/kernels/finish.h"
+
 namespace coreml_ep::cpu {
 
 struct BlockwiseFormat {
@@ -19,14 +21,14 @@ struct BlockTerms {
   float factor, sum;
 };
 
-// out = a · panel + bias
+// out = finish(a · panel)
 struct BlockwisePanel {
   BlockwiseFormat format;
   int64_t rows, columns;
   const std::byte* a;       // dense rows of floats, or of what `round` makes
   const BlockTerms* terms;  // [rows, blocks]
   const std::byte* b;
-  const float* bias;  // may be null
+  Finish finish;  // its residual has the stride of `out`
   float* out;
   int64_t stride;
 };

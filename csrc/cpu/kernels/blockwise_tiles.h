@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/blockwise.h"
+#include "cpu/kernels/finisher.h"
 #include "cpu/kernels/sum_tiles.h"
 
 namespace coreml_ep::cpu {
@@ -20,17 +21,19 @@ struct RoundedRows {
   template <int kHeight, int kVectors>
   static HWY_INLINE void add(Words (&sums)[kHeight][kVectors], const std::byte* a, int64_t stride,
                              const std::byte* b) {
-    unroll<2>([&](int half) COREML_EP_INLINE {
+    // Unrolled, both halves of the weights would compete for registers.
+#pragma GCC unroll 1
+    for (int half = 0; half < 2; ++half) {
       decltype(Dot::left(sums[0][0])) weights[kVectors];
       unroll<kVectors>([&](int v) COREML_EP_INLINE {
         const Words word = load_words(b + v * kVectorBytes);
-        weights[v] = Dot::left(hn::And(half ? hn::ShiftRight<4>(word) : word, hn::Set(kWords, 0x0f0f0f0f)));
+        weights[v] = Dot::left(hn::And(word >> hn::Set(kWords, 4 * half), hn::Set(kWords, 0x0f0f0f0f)));
       });
       unroll<kHeight>([&](int r) COREML_EP_INLINE {
         const auto x = Dot::right(broadcast_word(a + r * stride + 4 * half));
         unroll<kVectors>([&](int v) COREML_EP_INLINE { sums[r][v] = Dot::add(sums[r][v], weights[v], x); });
       });
-    });
+    }
   }
 };
 
@@ -39,8 +42,7 @@ HWY_NOINLINE void blockwise_tile(const BlockwisePanel& p, int64_t row) {
   constexpr int64_t kRowBytes = kVectors * kVectorBytes;
   const BlockwiseFormat format = p.format;
   const int64_t stride = format.blocks * format.block_size * Rows::kElementSize;
-  const int64_t last = p.columns - (kVectors - 1) * kLanes;
-  const auto width = [&](int v) COREML_EP_INLINE { return v == kVectors - 1 ? last : kLanes; };
+
   const std::byte *a = p.a + row * stride, *b = p.b;
   const auto next_row = [&]() COREML_EP_INLINE {
     unroll<(kRowBytes + 63) / 64>([&](int line) COREML_EP_INLINE {
@@ -51,10 +53,9 @@ HWY_NOINLINE void blockwise_tile(const BlockwisePanel& p, int64_t row) {
   };
 
   Vec totals[kRows][kVectors];
-  for_tile<kRows, kVectors>([&](int r, int v) COREML_EP_INLINE {
-    totals[r][v] = p.bias ? load(p.bias + v * kLanes, width(v)) : hn::Zero(kF);
-  });
+  for_tile<kRows, kVectors>([&](int r, int v) COREML_EP_INLINE { totals[r][v] = hn::Zero(kF); });
   for (int64_t block = 0; block < format.blocks; ++block) {
+    asm("" : "+m"(totals));  // they stay in memory, or the compiler spills the sums instead
     const auto* scales = reinterpret_cast<const float*>(next_row());
     const auto* offsets = format.has_offsets ? reinterpret_cast<const float*>(next_row()) : nullptr;
     Words sums[kRows][kVectors];
@@ -73,9 +74,10 @@ HWY_NOINLINE void blockwise_tile(const BlockwisePanel& p, int64_t row) {
       });
     });
   }
-  for_tile<kRows, kVectors>([&](int r, int v) COREML_EP_INLINE {
-    store(totals[r][v], p.out + (row + r) * p.stride + v * kLanes, width(v));
-  });
+  for (int v = 0; v < kVectors; ++v) {
+    const Finisher finisher(p.finish, p.out, v * kLanes, v == kVectors - 1 ? p.columns - v * kLanes : kLanes);
+    for (int r = 0; r < kRows; ++r) finisher.put(totals[r][v], (row + r) * p.stride);
+  }
 }
 
 // The last rows go in tiles of two and one, which keeps the number of variants small.

@@ -70,11 +70,27 @@ int32_t sum(bool is_signed, const uint8_t* x, int64_t count) {
   return static_cast<int32_t>(hn::ReduceSum(kTotals, totals) - (is_signed ? 128 * i : 0));
 }
 
+// The low half of a byte chooses within each sixteenth of the table, and the high half among them.
+void look_up(const uint8_t* table, const uint8_t* x, uint8_t* out, int64_t count) {
+  int64_t i = 0;
+  for (; kIsa != Isa::baseline && i + kByteLanes <= count; i += kByteLanes) {
+    const auto bytes = hn::LoadU(kBytes, x + i);
+    const auto low = hn::And(bytes, hn::Set(kBytes, 15)), high = hn::ShiftRight<4>(bytes);
+    auto found = hn::Zero(kBytes);
+    unroll<16>([&](int part) COREML_EP_INLINE {
+      found = hn::IfThenElse(high == hn::Set(kBytes, part),
+                             hn::TableLookupBytes(hn::LoadDup128(kBytes, table + 16 * part), low), found);
+    });
+    hn::StoreU(found, kBytes, out + i);
+  }
+  for (; i < count; ++i) out[i] = table[x[i]];
+}
+
 }  // namespace
 
 template <>
 const QuantizationKernels& table_for<QuantizationKernels, kIsa>() {
-  static constexpr QuantizationKernels kTable{quantize, dequantize, range, maximum, sum};
+  static constexpr QuantizationKernels kTable{quantize, dequantize, range, maximum, sum, look_up};
   return kTable;
 }
 

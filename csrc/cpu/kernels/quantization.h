@@ -25,6 +25,7 @@ struct QuantizationKernels {
   void (*maximum)(bool is_signed, const uint8_t* x, const int64_t* offsets, int64_t taps, uint8_t* out,
                   int64_t count);
   int32_t (*sum)(bool is_signed, const uint8_t* x, int64_t count);
+  void (*look_up)(const uint8_t* table, const uint8_t* x, uint8_t* out, int64_t count);  // of 256 entries
 };
 
 }  // namespace coreml_ep::cpu

@@ -32,6 +32,28 @@ void depthwise(PanelSums& p) {
   });
 }
 
+// The last part of SumsFinish::added_bytes. Signed bytes become unsigned ones, greater by 128.
+class Adder {
+ public:
+  explicit HWY_INLINE Adder(const SumsFinish& f)
+      : flip_(hn::Set(kWords, f.is_signed ? 128 : 0)),
+        zero_point_(hn::Set(kWords, f.sum_zero_point)),
+        factor_(splat(f.factor)),
+        addend_factor_(splat(f.addend_factor)),
+        offset_(hn::ConvertTo(kF, flip_ + hn::Set(kWords, f.addend_zero_point)) * addend_factor_),
+        low_(hn::ConvertTo(kF, hn::Neg(flip_ + zero_point_))),
+        high_(low_ + splat(255)) {}
+
+  HWY_INLINE Words operator()(Vec steps, Words addend) const {
+    const Vec other = hn::MulSub(hn::ConvertTo(kF, hn::Xor(addend, flip_)), addend_factor_, offset_);
+    return to_steps(hn::MulAdd(steps, factor_, other), low_, high_, zero_point_);
+  }
+
+ private:
+  Words flip_, zero_point_;
+  Vec factor_, addend_factor_, offset_, low_, high_;
+};
+
 // It takes a copy of the description, which then stays in registers although bytes are stored.
 template <SumsFinish::Kind kKind, int kVectors>
 HWY_NOINLINE void finish_rows(const SumsFinish f) {
@@ -47,13 +69,14 @@ HWY_NOINLINE void finish_rows(const SumsFinish f) {
     zeros[v] = words(f.weight_zeros);
     scale[v] = f.scale ? load(f.scale + v * kLanes, width(v)) * splat(f.alpha) : splat(f.alpha);
     bias[v] = f.bias ? load(f.bias + v * kLanes, width(v)) : hn::Zero(kF);
-    if constexpr (kKind == SumsFinish::bytes) {
+    if constexpr (kKind == SumsFinish::bytes || kKind == SumsFinish::added_bytes) {
       scale[v] /= splat(f.output_scale);
       bias[v] /= splat(f.output_scale);
     }
   });
   const Vec low = splat(f.low), high = splat(f.high);
   const Words zero_point = hn::Set(kWords, f.output_zero_point);
+  const Adder adder(f);
   const auto* source = static_cast<const int32_t*>(f.sums);
   for (int64_t row = 0, at = 0; row < f.rows; ++row, source += kPanel, at += f.stride) {
     Words sums[kVectors];
@@ -74,6 +97,10 @@ HWY_NOINLINE void finish_rows(const SumsFinish f) {
         store_words(sums[v], static_cast<int32_t*>(f.out) + i, width(v));
       } else if constexpr (kKind == SumsFinish::bytes) {
         store_bytes(to_steps(y, low, high, zero_point), static_cast<uint8_t*>(f.out) + i, width(v));
+      } else if constexpr (kKind == SumsFinish::added_bytes) {
+        const Words steps =
+            adder(hn::Round(hn::Min(hn::Max(y, low), high)), load_bytes<uint8_t>(f.addend + i, width(v)));
+        store_bytes(steps, static_cast<uint8_t*>(f.out) + i, width(v));
       } else {
         if (f.residual) y += load(f.residual + i, width(v));
         store(clamp(y, low, high), static_cast<float*>(f.out) + i, width(v));
@@ -125,15 +152,16 @@ void copy(const uint8_t* from, uint8_t flip, std::byte* to, int64_t count) {
 
 template <>
 const SumKernels& table_for<SumKernels, kIsa>() {
-  static constexpr SumKernels kTable{kLanes,
-                                     kPanel,
-                                     {sum_panel<ExactDot>, ExactDot::kRows, false},
-                                     {sum_panel<SmallDot>, SmallDot::kRows, false},
-                                     {depthwise, 4, false},
-                                     {finish<SumsFinish::integers>, finish<SumsFinish::floats>,
-                                      finish<SumsFinish::bytes>, finish<SumsFinish::from_floats>},
-                                     pack,
-                                     copy};
+  static constexpr SumKernels kTable{
+      kLanes,
+      kPanel,
+      {sum_panel<ExactDot>, ExactDot::kRows, false},
+      {sum_panel<SmallDot>, SmallDot::kRows, false},
+      {depthwise, 4, false},
+      {finish<SumsFinish::integers>, finish<SumsFinish::floats>, finish<SumsFinish::bytes>,
+       finish<SumsFinish::added_bytes>, finish<SumsFinish::from_floats>},
+      pack,
+      copy};
   return kTable;
 }
 

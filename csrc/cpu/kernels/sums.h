@@ -30,7 +30,7 @@ struct Multiplier {
 
 // What becomes of a panel's sums. Pointers may be null, and have one element per column unless noted.
 struct SumsFinish {
-  enum Kind : uint8_t { integers, floats, bytes, from_floats };
+  enum Kind : uint8_t { integers, floats, bytes, added_bytes, from_floats };
 
   int64_t rows, columns;
   const void* sums;
@@ -44,6 +44,12 @@ struct SumsFinish {
   // Bytes are that, quantised. Their `low` and `high` count steps from the zero point.
   float output_scale;
   int32_t output_zero_point;
+  // Added bytes are those steps times `factor`, plus `addend` (laid out as the result) times its own factor,
+  // rounded once more. The factors turn steps into those of the sum.
+  const uint8_t* addend;
+  float factor, addend_factor;
+  int32_t addend_zero_point, sum_zero_point;
+  bool is_signed;
   void* out;
   int64_t stride;
 };
@@ -53,7 +59,7 @@ struct SumKernels {
   Multiplier exact;
   Multiplier small;      // faster, and exact if no weight is beyond ±kSmallWeight
   Multiplier depthwise;  // each column has its own byte of the run, and a word is one int32 weight
-  void (*finish[4])(const SumsFinish& finish);  // by kind
+  void (*finish[5])(const SumsFinish& finish);  // by kind
   // Packs `depth` rows of at most a panel of columns, XORed with `flip` to make them int8. It adds each
   // column's sum to `column_sums` and returns the greatest magnitude.
   int32_t (*pack)(const uint8_t* b, int64_t stride, int64_t depth, int64_t columns, uint8_t flip,

@@ -16,6 +16,7 @@ const OpFamily kFamily{&quantize,
                        &dynamic_quantize,
                        &matmul_integer,
                        &conv_integer,
+                       &conv_quantized,
                        &matmul_blockwise};
 
 void check_float(Value x) {
@@ -232,6 +233,19 @@ void conv_integer_type(const Op& op, OutputTypes& out) {
   out.add(DType::int32, shape);
 }
 
+void conv_quantized_type(const Op& op, OutputTypes& out) {
+  OutputTypes sums;
+  conv_integer_type(op, sums);
+  check_bytes(op[6].dtype(), {});
+  check_along_axis(op[5], op[1], 0);
+  if (op[4] && op[4].type() != Type{DType::int32, {op[1].dim(0)}}) {
+    fail("the bias ", op[4].type(), " does not fit ", op[1].dim(0), " filters");
+  }
+  Shape shape = sums.types[0].shape.first(op[0].rank() - 1);
+  shape.insert(1, op[1].dim(0));
+  out.add(op[6].dtype(), shape);
+}
+
 void matmul_blockwise_type(const Op& op, OutputTypes& out) {
   const Value x = op[0], data = op[1], scale = op[2], bias = op[4];
   check_blocks(data, scale, op[3]);
@@ -260,6 +274,16 @@ Values expand_matmul_integer(const Op& op) {
 }
 
 Values expand_conv_integer(const Op& op) { return {conv_as_matmul(op)}; }
+
+// Both sides count steps, so the scale goes into the weight.
+Values expand_conv_quantized(const Op& op) {
+  const Value scale = op[5], one = like(scale, 1);
+  const Value weight = constexpr_affine_dequantize(op[1], op[3], scale, 0);
+  const Value steps =
+      conv(dequantize(op[0], one, op[2], 0), weight, op[4] ? cast(op[4], DType::fp32) * scale : Value(),
+           op.ints("strides"), op.ints("pad"), op.ints("dilations"), op.integer("groups"));
+  return {quantize(steps, one, op[6], 0, op[6].dtype())};
+}
 
 Values expand_matmul_blockwise(const Op& op) {
   const Value y = matmul(op[0], constexpr_blockwise_shift_scale(op[1], op[2], op[3]), false, true);

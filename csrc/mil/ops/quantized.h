@@ -14,10 +14,12 @@ void blockwise_weight_type(const Op& op, OutputTypes& out);
 void dynamic_quantize_type(const Op& op, OutputTypes& out);
 void matmul_integer_type(const Op& op, OutputTypes& out);
 void conv_integer_type(const Op& op, OutputTypes& out);
+void conv_quantized_type(const Op& op, OutputTypes& out);
 void matmul_blockwise_type(const Op& op, OutputTypes& out);
 Values expand_dynamic_quantize(const Op& op);
 Values expand_matmul_integer(const Op& op);
 Values expand_conv_integer(const Op& op);
+Values expand_conv_quantized(const Op& op);
 Values expand_matmul_blockwise(const Op& op);
 }  // namespace detail
 
@@ -60,6 +62,17 @@ inline constexpr Def<Value(Value x, Value weight, Value x_zero_point, Value weig
     conv_integer{"conv_integer",
                  "x weight x_zero_point? weight_zero_point? strides pad dilations groups",
                  {Domain::mixed, detail::conv_integer_type, nullptr, detail::expand_conv_integer}};
+
+// The same sums plus an int32 bias, times an fp32 scale (a scalar or [C_out]) and rounded, plus the scalar
+// zero point of the result, which is [N, C_out, ...]. All but x are constants. It expands to a float
+// convolution of dequantised operands, the form that Core ML knows, where a tie may round the other way.
+inline constexpr Def<Value(Value x, Value weight, Value x_zero_point, Value weight_zero_point, Value bias,
+                           Value scale, Value zero_point, Ints strides, Ints pad, Ints dilations,
+                           int64_t groups)>
+    conv_quantized{
+        "conv_quantized",
+        "x weight x_zero_point weight_zero_point bias? scale zero_point strides pad dilations groups",
+        {Domain::mixed, detail::conv_quantized_type, nullptr, detail::expand_conv_quantized}};
 
 // x [..., K] times the transpose of a blockwise weight [N, K] with scales [N, blocks], plus bias [N].
 // With `narrow` the model allows x to be rounded to int8, block by block.
