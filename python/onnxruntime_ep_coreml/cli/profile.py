@@ -55,13 +55,13 @@ def _totals(spans: list[Span], key: Callable[[Span], str]) -> str:
 
 def _show(costs: list[NodeCost], spans: list[Span], top: int, estimated: bool) -> None:
     shown = costs[: top or None]
+    columns = 6 if any(span.device != "CPU" for span in spans) else 5
     rows = []
     for cost in shown:
         rate = f"{cost.flops / cost.seconds / 1e9:.1f}" if cost.flops and cost.seconds else ""
-        kernels = "" if cost.partition is None else f": {flags.listed(cost.kernels, 2)}"
-        where = ", ".join(cost.devices) + kernels
-        rows.append([cost.node, cost.op_type, duration(cost.seconds), f"{cost.share:.1%}", rate, where])
-    show_table(["Node", "Operator", ">Time", ">Share", ">GFLOP/s", "Runs on"], rows)
+        row = [cost.node, cost.op_type, duration(cost.seconds), f"{cost.share:.1%}", rate]
+        rows.append([*row, ", ".join(cost.devices)][:columns])
+    show_table(["Node", "Operator", ">Time", ">Share", ">GFLOP/s", "Runs on"][:columns], rows)
     if rest := costs[len(shown) :]:
         say(f"and {counted(len(rest), 'other node')}: {sum(cost.share for cost in rest):.1%}")
     say(f"\nTotal: {duration(sum(cost.seconds for cost in costs))}")
