@@ -239,9 +239,9 @@ class Graph:
                 array + (1 - 2 * side) * ROUNDING[array.dtype.type] * error * scale, array.dtype
             )
 
-        # Scalars are mostly parameters, such as an exponent, that every implementation reads exactly.
+        # The smallest are mostly parameters, such as an exponent or Resize's scales, which are read exactly.
         feeds = {each.name: each.shadows[side] for each in inputs}
-        feeds = {name: rounded(a, np.nan_to_num(a)) if a.size > 1 else a for name, a in feeds.items()}
+        feeds = {name: rounded(a, np.nan_to_num(a)) if a.size > 4 else a for name, a in feeds.items()}
         return [rounded(array, scale_of(array)) for array in session.run(None, feeds)]
 
     def finish(self):

@@ -112,9 +112,7 @@ def resize(g):
     coordinates = g.one_of("asymmetric", "half_pixel", *([] if mode == "nearest" else ["align_corners"]))
     nearest = g.one_of("floor", "round_prefer_floor", "ceil")
     attributes = {"mode": mode, "coordinate_transformation_mode": coordinates, "nearest_mode": nearest}
-    g.add("Resize", x, None, scales, rounds=False, **attributes)
-    if mode != "nearest":
-        g.add("Mul", g.results[-1], 1.0)  # rounding the scales would change the shape, so this stands for it
+    g.add("Resize", x, None, scales, rounds=mode != "nearest", **attributes)
 
 
 def grid_sample(g):
