@@ -33,7 +33,7 @@ lint: $(VENV)/.with-lint build
 	$(BIN)/python tools/tidy.py
 
 zoo: $(VENV)/.with-test $(TORCH_VENV)/.ready build
-	$(BIN)/pytest -m "not slow" tests/models
+	$(BIN)/pytest -m "not slow" tests/models tests/xnnpack
 
 # OpenVINO comes without its dependencies, one of which sends telemetry.
 bench: $(VENV)/.with-bench $(TORCH_VENV)/.ready build
