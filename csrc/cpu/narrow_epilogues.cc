@@ -50,15 +50,15 @@ bool join(const Op& op, Value result, NarrowProduct& p) {
 // Returns the quantisation of the sum of `bytes` and another quantised tensor, if that can join too.
 Op* join_addition(Value bytes, NarrowProduct& p) {
   const Op* real = bytes.only_user();
-  const Op* sum = real && real->is(mil::dequantize) && affine_of(*real) == p.output
-                      ? real->output().only_user()
-                      : nullptr;
+  const auto steps = real && real->is(mil::dequantize) ? affine_of(*real) : std::nullopt;
+  const Op* sum = steps && steps->zero_point == p.output.zero_point ? real->output().only_user() : nullptr;
   if (!sum || !sum->is(mil::add) || (*sum)[0].shape() != (*sum)[1].shape()) return nullptr;
   const Op* other = (*sum)[(*sum)[0] == real->output() ? 1 : 0].from(mil::dequantize);
   Op* last = sum->output().only_user();
   if (!other || !affine_of(*other) || (*other)[0].dtype() != bytes.dtype()) return nullptr;
   if (!last || !last->is(mil::quantize) || !affine_of(*last) || last->output().dtype() != bytes.dtype())
     return nullptr;
+  p.step = steps->scale;
   p.residual = (*other)[0];
   p.residual_scale = (*other)[1];
   p.residual_zero = (*other)[2];

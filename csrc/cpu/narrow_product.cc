@@ -119,7 +119,7 @@ class Product {
     finish_.output_zero_point = p.output.zero_point;
     if (!p.residual) return;
     kind_ = SumsFinish::added_bytes;
-    finish_.factor = static_cast<float>(p.output.scale / p.sum_scale.real());
+    finish_.factor = static_cast<float>(p.step / p.sum_scale.real());
     finish_.addend_factor = static_cast<float>(p.residual_scale.real() / p.sum_scale.real());
     finish_.addend_zero_point = static_cast<int32_t>(p.residual_zero ? p.residual_zero.integer() : 0);
     finish_.sum_zero_point = static_cast<int32_t>(p.sum_zero ? p.sum_zero.integer() : 0);
@@ -297,14 +297,15 @@ NarrowProduct NarrowProduct::of(const Op& op) {
           op[kResidualScale],
           op[kResidualZero],
           op[kSumScale],
-          op[kSumZero]};
+          op[kSumZero],
+          op.real("step")};
 }
 
 mil::Arguments NarrowProduct::arguments() const {
   return narrow_product.with(x, weight, x_zero, weight_zero, sum_bias, bias, scale, residual, residual_scale,
                              residual_zero, sum_scale, sum_zero, kernel, strides, pad, dilations, groups,
                              static_cast<int64_t>(activation.kind), activation.alpha, activation.beta,
-                             output.scale, output.zero_point);
+                             output.scale, output.zero_point, step);
 }
 
 int64_t NarrowProduct::columns() const {

@@ -25,6 +25,7 @@ struct NarrowProduct {
   // A residual of bytes is added to the quantised result, and their sum is quantised again. All three have
   // one type, and these are constant scalars.
   Value residual_scale, residual_zero, sum_scale, sum_zero;
+  double step = 0;  // what one step of the quantised result counts in that sum
 
   static NarrowProduct of(const Op& op);
   mil::Arguments arguments() const;  // they point into this
@@ -33,15 +34,15 @@ struct NarrowProduct {
 
 void narrow_product_type(const Op& op, mil::OutputTypes& out);  // of the bare integer sums
 
-inline constexpr mil::Def<Value(Value x, Value weight, Value x_zero, Value weight_zero, Value sum_bias,
-                                Value bias, Value scale, Value residual, Value residual_scale,
-                                Value residual_zero, Value sum_scale, Value sum_zero, Ints kernel,
-                                Ints strides, Ints pad, Ints dilations, int64_t groups, int64_t activation,
-                                double alpha, double beta, double output_scale, int64_t output_zero_point)>
+inline constexpr mil::Def<Value(
+    Value x, Value weight, Value x_zero, Value weight_zero, Value sum_bias, Value bias, Value scale,
+    Value residual, Value residual_scale, Value residual_zero, Value sum_scale, Value sum_zero, Ints kernel,
+    Ints strides, Ints pad, Ints dilations, int64_t groups, int64_t activation, double alpha, double beta,
+    double output_scale, int64_t output_zero_point, double step)>
     narrow_product{"narrow_product",
                    "x weight x_zero? weight_zero? sum_bias? bias? scale? residual? residual_scale? "
                    "residual_zero? sum_scale? sum_zero? kernel strides pad dilations "
-                   "groups activation alpha beta output_scale output_zero_point",
+                   "groups activation alpha beta output_scale output_zero_point step",
                    {mil::Domain::mixed, narrow_product_type}};
 
 // A convolution's weight as [groups, taps * depth, columns].

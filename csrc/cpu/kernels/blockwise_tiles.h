@@ -14,26 +14,25 @@ constexpr int64_t kFetchAhead = 4096;  // bytes; a weight is read once, and most
 // int8 rows against 4-bit weights. The low halves of a word's bytes are its even elements.
 template <class Dot>
 struct RoundedRows {
-  static constexpr int kRows = Dot::kRows, kElementSize = 1, kPerWord = 8;
+  // Both halves of the weights take registers.
+  static constexpr int kRows = 4, kElementSize = 1, kPerWord = 8;
 
   static HWY_INLINE Vec as_floats(Words sum) { return hn::ConvertTo(kF, sum); }
 
   template <int kHeight, int kVectors>
   static HWY_INLINE void add(Words (&sums)[kHeight][kVectors], const std::byte* a, int64_t stride,
                              const std::byte* b) {
-    // Unrolled, both halves of the weights would compete for registers.
-#pragma GCC unroll 1
-    for (int half = 0; half < 2; ++half) {
+    unroll<2>([&](int half) COREML_EP_INLINE {
       decltype(Dot::left(sums[0][0])) weights[kVectors];
       unroll<kVectors>([&](int v) COREML_EP_INLINE {
         const Words word = load_words(b + v * kVectorBytes);
-        weights[v] = Dot::left(hn::And(word >> hn::Set(kWords, 4 * half), hn::Set(kWords, 0x0f0f0f0f)));
+        weights[v] = Dot::left(hn::And(half ? hn::ShiftRight<4>(word) : word, hn::Set(kWords, 0x0f0f0f0f)));
       });
       unroll<kHeight>([&](int r) COREML_EP_INLINE {
         const auto x = Dot::right(broadcast_word(a + r * stride + 4 * half));
         unroll<kVectors>([&](int v) COREML_EP_INLINE { sums[r][v] = Dot::add(sums[r][v], weights[v], x); });
       });
-    }
+    });
   }
 };
 
