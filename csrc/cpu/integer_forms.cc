@@ -45,10 +45,16 @@ Quantized bytes_of(Value x) {
   return inner;
 }
 
+// The op that decodes `x` from constants, or null.
+const Op* compressed(Value x) {
+  const Op* op = x.from(mil::constexpr_blockwise_shift_scale);
+  return op && std::ranges::all_of(op->inputs, [](Value v) { return !v || v.constant(); }) ? op : nullptr;
+}
+
 // An 8-bit operand whose scale varies along `axis` at most.
 std::optional<Quantized> weight_of(Value x, int64_t axis) {
   if (is_dequantized(x)) return bytes_of(x);
-  const Op* op = x.from(mil::constexpr_blockwise_shift_scale);
+  const Op* op = compressed(x);
   if (!op) return std::nullopt;
   const Value data = (*op)[0], scale = (*op)[1], offset = (*op)[2];
   const bool by_channel = scale.count() == scale.dim(axis) && scale.count() == data.dim(axis);
@@ -112,7 +118,7 @@ Value dequantized_matmul(const Op& op, Inputs in) {
 
 // Floats times a compressed matrix, whose blocks lie along the summed axis.
 Value compressed_matmul(const Op& op, Inputs in) {
-  const Op* weight = in[1].from(mil::constexpr_blockwise_shift_scale);
+  const Op* weight = compressed(in[1]);
   if (!weight || in[1].rank() != 2 || op.flag("transpose_x") || mil::is_float((*weight)[0].dtype()))
     return {};
   const bool turn = !op.flag("transpose_y");
@@ -181,8 +187,7 @@ bool is_worth_a_rewrite(const Op* op) {
   if (op->is(mil::conv_integer) || op->is(mil::conv_quantized)) return true;
   if (op->is(mil::max_pool)) return is_dequantized((*op)[0]);
   if (!op->is(mil::conv) && !op->is(mil::matmul)) return false;
-  return is_dequantized((*op)[0]) ||
-         (op->is(mil::matmul) && (*op)[1].from(mil::constexpr_blockwise_shift_scale));
+  return is_dequantized((*op)[0]) || (op->is(mil::matmul) && compressed((*op)[1]));
 }
 
 // Returns whether it changed the op.
@@ -192,7 +197,7 @@ bool replace_in_place(mil::Program& program, Op& op) {
     if (product) program.replace(op, product->arguments());
     return product.has_value();
   }
-  const Op* table = op.is(mil::gather) ? op[0].from(mil::constexpr_blockwise_shift_scale) : nullptr;
+  const Op* table = op.is(mil::gather) ? compressed(op[0]) : nullptr;
   if (!table || op.integer("axis") != 0 || op[0].rank() < 2) return false;
   program.replace(op, gather_blockwise.with((*table)[0], (*table)[1], (*table)[2], op[1]));
   return true;

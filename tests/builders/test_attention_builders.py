@@ -120,6 +120,8 @@ STAGES = {
     "token": ([6, 6], 1, 5),
     "more tokens": ([7], 3, 4),
     "uneven": ([6, 4], 1, 5),
+    "prompt with room": ([3], 3, 8),
+    "token with room": ([5, 2], 1, 8),
 }
 
 
