@@ -70,7 +70,7 @@ def test_compile_fails_if_the_cache_keeps_nothing(cli, encoder):
     )
     assert outcome.status == 3
     assert "0 of 1 program" in outcome.out
-    assert "cannot be used" in outcome.err
+    assert "Warning: The cache folder" in outcome.err
 
 
 def test_the_cache_is_listed_and_cleared(cli, encoder, empty_cache):

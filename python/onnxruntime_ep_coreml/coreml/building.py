@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-from onnxruntime_ep_coreml._core import Program, Value
 
 from onnxruntime_ep_coreml import _core
+from onnxruntime_ep_coreml._core import Program, Value
 from onnxruntime_ep_coreml.coreml.tensors import ELEMENT_TYPES, Array, dtype_of, pack
 
 
