@@ -190,7 +190,7 @@ std::map<std::string, std::string> parse_options(const runtime::OptionList& type
     const runtime::Options options(typed);
     if (must_be_available) options.backend();
     return options.given();
-  } catch (const mil::Error& error) {
+  } catch (const std::runtime_error& error) {  // on macOS, this module's mil::Error is not the library's
     throw py::value_error(error.what());
   }
 }
