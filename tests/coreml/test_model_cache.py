@@ -312,6 +312,22 @@ def test_a_later_run_clears_what_a_killed_process_left(mac, empty_cache, tmp_pat
     assert empty_cache.size() == size and not any(temporary_folder.iterdir())
 
 
+def test_the_temporary_cache_of_a_killed_process_is_cleared_too(mac, tmp_path, temporary_folder):
+    script = """
+        import sys
+        from harness.serving import Layer
+
+        sys.frozen = True
+        Layer(rows=2).open(model_cache_directory=sys.argv[0])
+    """
+    mac.spoil("compile", "abort")
+    finish_script(start_script(tmp_path, script), -signal.SIGABRT)
+    assert len(list(temporary_folder.iterdir())) == 2, "the cache, and the compiler's output"
+    Cache.temporary()
+    gc.collect()
+    assert not any(temporary_folder.iterdir())
+
+
 def test_precompiled_shapes_serve_their_first_run(mac):
     compiled = precompile(WIDE.model, map(WIDE.feed, range(1, 7)))
     assert [each.shapes for each in compiled] == [{"x": (rows, 256)} for rows in range(1, 7)]

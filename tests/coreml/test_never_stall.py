@@ -114,6 +114,7 @@ def test_runs_continue_during_a_slow_compile_in_another_process(mac, in_child):
         ("compile", "fail", "compiling failed: Failed to compile the model"),
         ("compile", "abort", "ended with signal 6.*MLIR pass manager failed"),
         ("load", "abort", "ended with signal 6"),
+        ("predict", "abort", "ended with signal 6"),
     ],
 )
 def test_a_failed_compile_leaves_the_run_right_and_nothing_behind(

@@ -99,6 +99,7 @@ def test_forked_workers_use_the_parents_session_and_draw_their_own_noise(backend
 
         tests = runpy.run_path({__file__!r})
         session = harness.open_session(tests["MODEL"], Backend={backend!r}, CompileMode="Blocking")
+        harness.assert_placed(session)
         random = harness.open_session("() => (float[4] y) {{ y = RandomNormal<shape = [4]>() }}")
         tests["run_and_compare"](session, 300)
 
@@ -120,6 +121,7 @@ def test_ctrl_c_arrives_and_spares_the_session(backend):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         tests = runpy.run_path({__file__!r})
         session = harness.open_session(tests["MODEL"], Backend={backend!r}, CPUFallback=0)
+        harness.assert_placed(session)
         tests["run_and_compare"](session, 2000)
         feeds = dict(i=tests["np"].zeros(2000, "int64"))
         for delay in range(5):

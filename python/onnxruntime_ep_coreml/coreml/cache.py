@@ -180,8 +180,10 @@ class Cache:
         """A cache that lasts as long as the object. Those of killed processes are removed."""
         parent, prefix = Path(tempfile.gettempdir()), f"{_FOLDER}-private-"
         for leftover in parent.glob(f"{prefix}*/{_FOLDER}"):
-            cls(leftover.parent)._clear_leftovers()
-            storage.remove_unless_kept(leftover.parent)
+            programs = _ours(cls(leftover.parent)._programs)
+            if storage.remove_unless_kept(leftover.parent):
+                for folder in programs:
+                    _clear_temporary_folder(folder)
         cache = cls(tempfile.mkdtemp(prefix=prefix))
         weakref.finalize(cache, _remove_own, storage.keep(cache.directory), cache.directory, os.getpid())
         cache.create()

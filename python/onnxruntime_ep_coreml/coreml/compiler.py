@@ -28,7 +28,7 @@ class CompileError(RuntimeError):
 
 
 def compile_entry(entry: Entry, options: LoadOptions) -> None:
-    """Compiles the entry's package and loads it once. The caller holds the entry's build lock."""
+    """Compiles the entry's package and tries it once. The caller holds the entry's build lock."""
     with entry.compiling() as package:
         _ask(native.request("compile", [package, entry.compiled], options), entry)
 

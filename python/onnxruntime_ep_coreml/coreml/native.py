@@ -1,8 +1,9 @@
-"""Every call into Core ML but predict. As a program, it is the child process that compiler.py starts."""
+"""The calls that compile, load and plan. As a program, it is the child process that compiler.py starts."""
 
 from __future__ import annotations
 
 import json
+import os
 import re
 import signal
 import sys
@@ -19,6 +20,7 @@ _DEVICES = {
 }
 # coremltools imports these if they are installed, which takes many seconds, and only converts with them.
 _UNNEEDED = ("torch", "torchvision", "torchaudio", "tensorflow", "transformers", "sklearn", "xgboost")
+_feeds: dict[str, Any] = {}  # held until the process ends (rule L10)
 
 
 def describe(error: BaseException) -> str:
@@ -46,7 +48,20 @@ def _compile(package: str, compiled: str, options: LoadOptions) -> None:
     from coremltools.models.utils import compile_model
 
     compile_model(package, compiled)
-    load(compiled, options)
+    model = load(compiled, options)
+    if __name__ == "__main__":
+        _try_predicting(model, Path(package))
+
+
+def _try_predicting(model: Any, package: Path) -> None:
+    """Whatever a device leaves until the first prediction can abort too, so that happens here first."""
+    import numpy as np
+
+    from onnxruntime_ep_coreml.coreml.reader import read_package
+
+    inputs = read_package(package).interface().inputs
+    _feeds.update({feature.name: np.zeros(feature.shape, feature.dtype) for feature in inputs})
+    model.predict(dict(_feeds))
 
 
 def _read_plan(compiled: str, options: LoadOptions) -> list[tuple[str, str, str, float]]:
@@ -85,3 +100,4 @@ if __name__ == "__main__":
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     # The answer goes to a file because Core ML prints to both standard streams.
     Path(sys.argv[2]).write_text(json.dumps(answer(sys.argv[1])))
+    os._exit(0)  # an orderly exit would free the feeds under Core ML
