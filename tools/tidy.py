@@ -1,10 +1,12 @@
-"""Runs clang-tidy in parallel over the sources of a build: `python tools/tidy.py [BUILD_FOLDER]`.
+"""Runs clang-tidy in parallel over all C and C++ sources: `python tools/tidy.py [BUILD_FOLDER]`.
 
-Kernels are compiled once per instruction set, but are checked only once.
+Kernels are compiled once per instruction set, but are checked only once. `csrc/xnnpack` is checked if
+the build found XNNPACK.
 """
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,10 +21,27 @@ def passes(database: str, source: str) -> bool:
     return not result.returncode
 
 
+def standalone_commands(build: Path) -> list[dict[str, object]]:
+    """For the programs that are not part of the library's build."""
+    (headers,) = re.findall(
+        "^ORT_INCLUDE_DIR:[A-Z]+=(.*)", (build / "CMakeCache.txt").read_text(), re.MULTILINE
+    )
+    compilers = {".c": ["cc"], ".cc": ["c++", "-std=c++20"]}
+    return [
+        {
+            "directory": str(Path.cwd()),
+            "file": str(source),
+            "arguments": [*compilers[source.suffix], "-Icsrc", "-Iinclude", "-isystem", headers, str(source)],
+        }
+        for folder in ("benchmarks", "examples", "tests")
+        for source in Path(folder).resolve().rglob("*")
+        if source.suffix in compilers
+    ]
+
+
 def main(build: str = f"build/{sys.implementation.cache_tag}") -> int:
-    commands = {
-        entry["file"]: entry for entry in json.loads(Path(build, "compile_commands.json").read_bytes())
-    }
+    built = json.loads(Path(build, "compile_commands.json").read_bytes())
+    commands = {str(entry["file"]): entry for entry in [*standalone_commands(Path(build)), *built]}
     with tempfile.TemporaryDirectory() as database, ThreadPoolExecutor(os.cpu_count()) as pool:
         Path(database, "compile_commands.json").write_text(json.dumps(list(commands.values())))
         passed = sum(pool.map(lambda source: passes(database, source), commands))
