@@ -8,6 +8,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import pybind11
 from rattler import Channel, Client
@@ -79,7 +80,7 @@ HEADERS = (
 
 class FetchHeaders(Command):
     description = "fetch the headers, for a build with CMake alone"
-    user_options = ()
+    user_options: ClassVar[list[tuple[str, str, str]]] = []
 
     def initialize_options(self) -> None: ...
 

@@ -29,7 +29,8 @@ def open_session(model: Path | bytes, threads: int, provider: object) -> ort.Inf
 
 
 def open_ours(model: Path | bytes, threads: int, **options: Any) -> ort.InferenceSession:
-    session = open_session(model, threads, coreml.provider(**{"Backend": "CPU"} | options))
+    options.setdefault("Backend", "CPU")
+    session = open_session(model, threads, coreml.provider(**options))
     if not coreml.report(session).partitions:
         raise RuntimeError("The provider took no node.")
     return session
