@@ -3,6 +3,7 @@
 // six rows fit an 8-way cache even when their stride is a power of two.
 #include "cpu/kernels/gemm.h"
 
+#include "cpu/kernels/functions.h"
 #include "cpu/kernels/transpose.h"
 #include "cpu/kernels/unroll.h"
 
@@ -20,6 +21,9 @@ struct Lookahead {
   const char* from;
   int64_t step;  // bytes for each row of the panel
 };
+
+// Unless they are scaled, the sums start from the bias.
+HWY_INLINE bool starts_with_bias(const Finish& f) { return f.bias && !f.scale && f.alpha == 1; }
 
 template <int kRows, int kVectors>
 HWY_INLINE void finish(const PanelProduct& p, int64_t row, Vec (&sums)[kRows][kVectors]) {
@@ -39,20 +43,27 @@ HWY_INLINE void finish(const PanelProduct& p, int64_t row, Vec (&sums)[kRows][kV
   };
   if (f.alpha != 1) each([&](Vec& sum, int, int) COREML_EP_INLINE { sum = hn::Mul(sum, splat(f.alpha)); });
   if (f.scale) by_column(f.scale, [](Vec x, Vec y) COREML_EP_INLINE { return hn::Mul(x, y); });
-  if (f.bias) by_column(f.bias, [](Vec x, Vec y) COREML_EP_INLINE { return hn::Add(x, y); });
+  if (f.bias && !starts_with_bias(f)) by_column(f.bias, [](Vec x, Vec y) COREML_EP_INLINE { return hn::Add(x, y); });
   if (f.residual) {
     const int64_t stride = p.residual_stride;
     const float* residual = f.residual + row * stride;
     each([&](Vec& sum, int r, int v)
              COREML_EP_INLINE { sum = hn::Add(sum, load(residual + r * stride + v * kLanes, width(v))); });
   }
-  if (f.low > -kUnbounded || f.high < kUnbounded) {
-    const Vec low = splat(f.low), high = splat(f.high);
-    each([&](Vec& sum, int, int) COREML_EP_INLINE { sum = clamp(sum, low, high); });
-  }
+  const Vec low = splat(f.low), high = splat(f.high);
+  if (f.low > -kUnbounded) each([&](Vec& sum, int, int) COREML_EP_INLINE { sum = at_least(sum, low); });
+  if (f.high < kUnbounded) each([&](Vec& sum, int, int) COREML_EP_INLINE { sum = at_most(sum, high); });
   const int64_t stride = p.c_stride;
   float* c = p.c + row * stride;
   each([&](Vec& sum, int r, int v) COREML_EP_INLINE { store(sum, c + r * stride + v * kLanes, width(v)); });
+}
+
+template <int kRows, int kWidth>
+HWY_INLINE void fetch_rows(const float* from, int64_t stride) {
+#pragma GCC unroll 1
+  for (int r = 0; r < kRows; ++r, from += stride) {
+    unroll<(kWidth + kLine - 1) / kLine>([&](int line) COREML_EP_INLINE { __builtin_prefetch(from + line * kLine, 0, 2); });
+  }
 }
 
 template <int kRows, int kVectors>
@@ -60,13 +71,14 @@ HWY_NOINLINE void tile(const PanelProduct& p, int64_t row, Lookahead ahead) {
   constexpr int kWidth = kVectors * kLanes;
   Vec sums[kRows][kVectors];
   const Finish& f = p.finish;
-  unroll<kRows>([&](int r) COREML_EP_INLINE {
-    unroll<kVectors>([&](int v) COREML_EP_INLINE { sums[r][v] = hn::Zero(kF); });
-    unroll<(kWidth + kLine - 1) / kLine>([&](int line) COREML_EP_INLINE {
-      __builtin_prefetch(p.c + (row + r) * p.c_stride + line * kLine, 1, 2);
-      if (f.residual) __builtin_prefetch(f.residual + (row + r) * p.residual_stride + line * kLine, 0, 2);
-    });
+  unroll<kVectors>([&](int v) COREML_EP_INLINE {
+    const int64_t count = v == kVectors - 1 ? p.columns - v * kLanes : kLanes;
+    const Vec start = starts_with_bias(f) ? load(f.bias + v * kLanes, count) : splat(0);
+    unroll<kRows>([&](int r) COREML_EP_INLINE { sums[r][v] = start; });
   });
+  const int64_t later = row + 2 * kRows;  // a shallow tile is over before a line arrives from memory
+  fetch_rows<kRows, kWidth>(p.c + later * p.c_stride, p.c_stride);
+  if (f.residual) fetch_rows<kRows, kWidth>(f.residual + later * p.residual_stride, p.residual_stride);
   const float* b = p.b;
   for (int64_t tap = 0; tap < p.taps; ++tap) {
     const float* rows[kRows];
