@@ -15,6 +15,7 @@ constexpr int64_t kMaxDepth = 512;
 constexpr int64_t kLeftFloats = 80 << 10;
 constexpr int64_t kResidentFloats = 32 << 10;
 constexpr int64_t kFetchDistance = 1024;   // floats: a page, since the hardware does not look past one
+constexpr int64_t kStreams = 16;           // rows of an unpacked matrix that the hardware can fetch ahead in
 constexpr int64_t kRowUnit = 24;           // a multiple of every tile's rows
 constexpr int64_t kMinTaskWork = 1 << 17;  // multiply-adds; a few microseconds
 constexpr int64_t kTasksPerThread = 8;     // so that a delayed thread's share can be taken over
@@ -144,11 +145,12 @@ void multiply(const Gemm& g, const Block& block) {
   const int64_t end = block.column + block.columns;
   // A single tile uses nothing twice, so it reads each panel from end to end.
   const bool one_tile = block.rows <= kernel.tile_rows;
-  const Slices slices(g, one_tile ? g.k : kMaxDepth);
+  const Slices slices(g, g.b_stride > 0 ? kStreams : one_tile ? g.k : kMaxDepth);
   const auto width = [&](int64_t column) {
     return std::min(kernel.panel, (g.n - column + kernel.lanes - 1) & -kernel.lanes);
   };
   const auto weights = [&](int64_t column, const Slice& slice) {
+    if (g.b_stride > 0) return g.b + column + slices.start(slice) * g.b_stride;
     return g.b + column * g.k + slices.start(slice) * width(column);
   };
 
@@ -171,7 +173,7 @@ void multiply(const Gemm& g, const Block& block) {
     for (int64_t column = block.column; column < end; column += kernel.panel) {
       p.columns = std::min(kernel.panel, end - column);
       p.b = weights(column, slice);
-      p.b_stride = width(column);
+      p.b_stride = g.b_stride > 0 ? g.b_stride : width(column);
       p.c = g.c + block.row * g.c_stride + column;
       p.finish = g.epilogue.at(block.row, column).in_registers();
       p.residual_stride = first ? g.epilogue.residual_stride : g.c_stride;

@@ -14,7 +14,8 @@ namespace {
 
 using Inputs = std::span<const Value>;
 
-constexpr int64_t kFewChannels = 8;  // below this, a window over each plane fills vectors better
+// With few channels or long lines, a window over each plane fills vectors too, and needs no transposition.
+constexpr int64_t kFewChannels = 8, kLongLine = 64;
 
 // Whether `x` is a transposition of something that has its channels last.
 bool is_turned(Value x) {
@@ -58,18 +59,25 @@ Value convolve_parts(const Op& op, Inputs in) {
   return to_channels_first(sum);
 }
 
+// Filters over an image's colours or over one signal.
+bool suits_planes(const Op& op) {
+  if (!op.is(mil::conv)) return false;
+  const int64_t inputs = op[1].dim(1), outputs = op[1].dim(0);
+  if (op.integer("groups") > 1) return inputs == 1 && outputs < kFewChannels;
+  return outputs < kFewChannels && inputs * outputs <= 2 * kFewChannels && op.ints("strides").back() == 1 &&
+         op[0].dim(-1) >= kLongLine;
+}
+
 Value convolution(const Op& op, Inputs in) {
   if (const Value sum = op.is(mil::conv) ? convolve_parts(op, in) : Value()) return sum;
-  const int64_t groups = op.integer("groups");
-  const bool thin = in[0].dim(1) == groups && op.output().dim(1) < kFewChannels && !is_turned(in[0]);
-  if ((thin && op.is(mil::conv)) || in[0].count() == 0) return {};
+  if ((suits_planes(op) && !is_turned(in[0])) || in[0].count() == 0) return {};
   const auto convolve = op.is(mil::conv) ? convolve_last : convolve_transposed_last;
   return to_channels_first(convolve(to_channels_last(in[0]), in[1], in[2], op.ints("strides"), op.ints("pad"),
-                                    op.ints("dilations"), groups));
+                                    op.ints("dilations"), op.integer("groups")));
 }
 
 Value pool(const Op& op, Value x) {
-  if ((x.dim(1) < kFewChannels && !is_turned(x)) || x.count() == 0) return {};
+  if (((x.dim(1) < kFewChannels || x.dim(-1) >= kLongLine) && !is_turned(x)) || x.count() == 0) return {};
   const bool average = op.is(mil::avg_pool);
   return to_channels_first(pool_last(to_channels_last(x), op.ints("kernel_sizes"), op.ints("strides"),
                                      op.ints("pad"), average,

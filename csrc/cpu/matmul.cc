@@ -1,5 +1,9 @@
-// Kernels for matmul and linear. A constant right operand is packed once, a computed one on every run.
+// Kernels for matmul and linear. A constant right operand is packed once, a computed one on every run
+// unless too few rows use it.
+#include <utility>
+
 #include "cpu/fused.h"
+#include "cpu/narrow.h"
 #include "cpu/strided.h"
 #include "mil/ops/linear.h"
 
@@ -64,72 +68,115 @@ Step integer_product(const Products& p) {
   }};
 }
 
-Step float_product(const Op& op, const Products& p) {
-  constexpr int64_t kSmallFloats = 64 << 10;  // a right operand that a thread packs for itself, in its cache
-  const int64_t size = packed_size(p.k, p.n), y_stride = p.transpose_y ? p.k : p.n;
-  const PackedWeight weight =
-      op[1].constant() ? pack_constant(op[1].constant(), p.transpose_y, p.k, p.n) : nullptr;
-  const EpilogueOf epilogue_of(op);
-  // The scratch holds the packed right operand, then the left one if it has to be turned.
-  const int64_t right_floats = weight ? 0 : size, left_floats = p.transpose_x ? op[0].count() : 0;
-  std::optional<StridedCopy> turn;
-  if (left_floats > 0) {
-    turn.emplace(sizeof(float), Shape{left_floats / (p.m * p.k), p.m, p.k},
-                 StridedCopy::View{0, {p.m * p.k, 1, p.m}}, StridedCopy::View{0, {p.m * p.k, p.k, 1}});
+// Packing would cost more than a few rows gain from it, so only the columns beyond whole vectors are packed.
+void multiply_in_place(Gemm gemm, const Threads& threads) {
+  const int64_t panels = gemm.n / panel_width(), whole = panels * panel_width();
+  Gemm rest = gemm;
+  gemm.b_stride = gemm.n;
+  gemm.n = whole;
+  const int64_t tasks = std::min<int64_t>(panels, std::max<int64_t>(threads.count(), panels / 64));
+  threads.for_each(tasks, [&](int64_t i) {
+    const int64_t begin = panels * i / tasks * panel_width(), end = panels * (i + 1) / tasks * panel_width();
+    multiply(gemm, {0, gemm.m, begin, end - begin});
+  });
+  if (rest.n == whole) return;
+  rest.n -= whole;
+  auto* packed = reinterpret_cast<float*>(thread_scratch(packed_size(rest.k, rest.n) * sizeof(float)));
+  pack(rest.b + whole, gemm.b_stride, false, rest.k, rest.n, packed);
+  rest.b = packed;
+  rest.c += whole;
+  rest.epilogue = rest.epilogue.at(0, whole);
+  multiply(rest);
+}
+
+class FloatProducts {
+ public:
+  FloatProducts(const Op& op, const Products& p) : p_(p), epilogue_(op), size_(packed_size(p.k, p.n)) {
+    const mil::ConstantRef& constant = op[1].constant();
+    if (p.n <= kFewColumns && (constant || p.m >= kManyRows)) fold_ = fold_for(p.k, p.n);
+    if (constant) weight_ = layout(p.right_count).pack(constant);
+    in_place_ =
+        !constant && !p.transpose_y && p.m <= kFewRows && p.n >= panel_width() && size_ > kSmallFloats / 8;
+    right_floats_ = weight_ || in_place_ ? 0 : size_;
+    if (!p.transpose_x || p.k == 0) return;
+    left_floats_ = op[0].count();
+    turn_.emplace(sizeof(float), Shape{left_floats_ / (p.m * p.k), p.m, p.k},
+                  StridedCopy::View{0, {p.m * p.k, 1, p.m}}, StridedCopy::View{0, {p.m * p.k, p.k, 1}});
   }
 
-  Step step;
-  step.run = [=](const Call& call) {
-    const Epilogue epilogue = epilogue_of(call, p.n);
-    const float* left = call.in(0);
+  Step step() const {
+    return {.run = *this,
+            .scratch_bytes = (right_floats_ + left_floats_) * sizeof(float),
+            .packed = weight_ ? 1U << kWeight : 0,
+            .overwrite = epilogue_.overwrite(),
+            .flops = 2 * p_.count * p_.m * p_.n * p_.k};
+  }
+
+  // Threads take whole products if these are small and share out evenly, and else parts of each.
+  void operator()(const Call& call) const {
     auto* scratch = reinterpret_cast<float*>(call.scratch);
-    if (turn) {
-      turn->run(left, scratch + right_floats, call.threads);
-      left = scratch + right_floats;
-    }
-    const auto run = [&](int64_t begin, int64_t end, float* buffer, const Threads& threads) {
-      for (int64_t i = begin, held = -1; i < end; ++i) {
-        const int64_t right = p.matrix(p.y_strides, i);
-        if (!weight && right != held) {
-          pack(call.in(1) + right * p.k * p.n, y_stride, p.transpose_y, p.k, p.n, buffer, threads);
-          held = right;
-        }
-        multiply({.m = p.m,
-                  .n = p.n,
-                  .k = p.k,
-                  .a = left + p.matrix(p.x_strides, i) * p.m * p.k,
-                  .a_stride = p.k,
-                  .b = weight ? weight.get() + right * size : buffer,
-                  .c = call.out() + i * p.m * p.n,
-                  .c_stride = p.n,
-                  .epilogue = epilogue.at(i * p.m, 0),
-                  .streamed = weight || size > kSmallFloats},
-                 threads);
-      }
-    };
+    if (turn_) turn_->run(call.in(0), scratch + right_floats_, call.threads);
+    const float* left = turn_ ? scratch + right_floats_ : call.in(0);
     const int threads = call.threads.count();
-    if (size > kSmallFloats || (p.count % threads != 0 && p.count < 4 * threads)) {
-      return run(0, p.count, scratch, call.threads);
+    if ((size_ > kSmallFloats && !in_place_) || (p_.count % threads != 0 && p_.count < 4 * threads)) {
+      return run(call, left, 0, p_.count, scratch, call.threads);
     }
-    call.threads.for_ranges(p.count, (p.m + 4) * size / 2, [&](int64_t begin, int64_t end) {
-      run(begin, end, weight ? nullptr : reinterpret_cast<float*>(thread_scratch(size * sizeof(float))), {});
+    call.threads.for_ranges(p_.count, (p_.m + 4) * size_ / 2, [&](int64_t begin, int64_t end) {
+      run(call, left, begin, end, reinterpret_cast<float*>(thread_scratch(right_floats_ * sizeof(float))),
+          {});
     });
-  };
-  step.scratch_bytes = (right_floats + left_floats) * sizeof(float);
-  step.packed = weight ? 1U << kWeight : 0;
-  step.overwrite = epilogue_of.overwrite();
-  step.flops = 2 * p.count * p.m * p.n * p.k;
-  return step;
-}
+  }
+
+ private:
+  static constexpr int64_t kSmallFloats =
+      64 << 10;  // a right operand that a thread packs for itself, in its cache
+  static constexpr int64_t kFewRows = 12, kManyRows = 64, kFewColumns = 8;
+
+  FilterLayout layout(int64_t matrices) const { return {matrices, 1, p_.k, p_.n, fold_, p_.transpose_y}; }
+
+  void run(const Call& call, const float* left, int64_t begin, int64_t end, float* buffer,
+           const Threads& threads) const {
+    const Epilogue epilogue = epilogue_(call, p_.n);
+    Gemm gemm{.m = p_.m,
+              .n = p_.n,
+              .k = p_.k,
+              .a_stride = p_.k,
+              .c_stride = p_.n,
+              .fold = fold_,
+              .streamed = weight_ || right_floats_ > kSmallFloats};
+    for (int64_t i = begin, held = -1; i < end; ++i) {
+      const int64_t right = p_.matrix(p_.y_strides, i);
+      const float* y = weight_ ? weight_.get() + right * size_ : call.in(1) + right * p_.k * p_.n;
+      if (right_floats_ > 0 && std::exchange(held, right) != right) {
+        fold_ > 1 ? layout(1).pack(y, buffer)
+                  : pack(y, p_.transpose_y ? p_.k : p_.n, p_.transpose_y, p_.k, p_.n, buffer, threads);
+      }
+      gemm.a = left + p_.matrix(p_.x_strides, i) * p_.m * p_.k;
+      gemm.b = right_floats_ > 0 ? buffer : y;
+      gemm.c = call.out() + i * p_.m * p_.n;
+      gemm.epilogue = epilogue.at(i * p_.m, 0);
+      in_place_ ? multiply_in_place(gemm, threads) : multiply(gemm, threads);
+    }
+  }
+
+  Products p_;
+  EpilogueOf epilogue_;
+  int64_t size_, fold_ = 1;
+  PackedWeight weight_;
+  bool in_place_ = false;
+  // The scratch holds the packed right operand, then the left one if it has to be turned.
+  int64_t right_floats_ = 0, left_floats_ = 0;
+  std::optional<StridedCopy> turn_;
+};
 
 Step matmul(const Op& op) {
   const Products products(op, op.flag("transpose_x"), op.flag("transpose_y"));
   if (op[0].dtype() == DType::int32) return integer_product<uint32_t>(products);
   if (op[0].dtype() == DType::int64) return integer_product<uint64_t>(products);
-  return float_product(op, products);
+  return FloatProducts(op, products).step();
 }
 
-Step linear(const Op& op) { return float_product(op, Products(op, false, true)); }
+Step linear(const Op& op) { return FloatProducts(op, Products(op, false, true)).step(); }
 
 const Kernels kKernels{{&mil::matmul, matmul}, {&fused_matmul, matmul}, {&mil::linear, linear}};
 

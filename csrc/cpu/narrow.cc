@@ -21,21 +21,22 @@ void FilterLayout::pack(const float* filters, float* out) const {
   const int64_t size = packed_size(k, n), width = packed_size(1, n * fold), channels = k / taps;
   for (int64_t group = 0; group < groups; ++group, filters += n * k, out += size) {
     if (fold == 1) {
-      pack_filters(filters, taps, k, n, out);
+      transposed ? pack_filters(filters, taps, k, n, out) : cpu::pack(filters, n, false, k, n, out);
       continue;
     }
     std::fill_n(out, size, 0.0F);
     for (int64_t i = 0; i < k; ++i) {
-      const float* from = filters + i % channels * taps + i / channels;
+      const float* from = filters + (transposed ? i % channels * taps + i / channels : i * n);
       float* row = out + i / fold * width + i % fold;
-      for (int64_t j = 0; j < n; ++j) row[j * fold] = from[j * k];
+      for (int64_t j = 0; j < n; ++j) row[j * fold] = from[transposed ? j * k : j];
     }
   }
 }
 
 PackedWeight FilterLayout::pack(const mil::ConstantRef& filters) const {
-  if (fold == 1) return pack_constant(filters, true, k, n, taps);
-  return filters->form<float>(mil::hash_bytes(this, sizeof(*this)), [&] {
+  if (fold == 1) return pack_constant(filters, transposed, k, n, taps);
+  const int64_t key[] = {taps, k, n, fold, transposed};
+  return filters->form<float>(mil::hash_bytes(key, sizeof(key)), [&] {
     auto packed = allocate_weight(groups * packed_size(k, n));
     pack(reinterpret_cast<const float*>(filters->bytes().get()), packed.get());
     return packed;

@@ -11,6 +11,7 @@ int64_t fold_for(int64_t run, int64_t n);
 // pack_filters for each of `groups` matrices, folded. They stand packed_size(k, n) apart.
 struct FilterLayout {
   int64_t groups, taps, k, n, fold;
+  bool transposed = true;  // if not, each matrix is [k, n] and has one tap
 
   void pack(const float* filters, float* out) const;
   PackedWeight pack(const mil::ConstantRef& filters) const;  // once for all shapes

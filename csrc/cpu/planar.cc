@@ -3,6 +3,8 @@
 #include <limits>
 
 #include "cpu/isa.h"
+#include "cpu/kernels/channelwise.h"
+#include "cpu/kernels/elementwise.h"
 #include "cpu/kernels/gemm.h"
 #include "cpu/window.h"
 #include "mil/ops/convolution.h"
@@ -60,24 +62,45 @@ Step convolution(const Op& op) {
           .flops = 2 * planes * plane_work};
 }
 
-void max_line(const Window& w, int64_t line, const float* x, float* y) {
-  std::fill_n(y + line * w.width.out, w.width.out, -std::numeric_limits<float>::infinity());
-  for_runs(w, line, [&](int64_t from, int64_t to, int64_t count, int64_t) {
-    for (int64_t i = 0; i < count; ++i) y[to + i] = std::max(y[to + i], x[from + i * w.width.stride]);
-  });
+// Pools the lines under an output line into one, and then that line with itself shifted. Both times the
+// positions of a line take the place of the channels in the kernels for channels last.
+void pool_line(const Window& w, int64_t line, bool average, const float* x, float* y) {
+  const ChannelwiseKernels& vector = kernels<ChannelwiseKernels>();
+  const WindowAxis& axis = w.width;
+  const int64_t starts = (axis.out - 1) * axis.stride + 1,
+                length = std::max(starts + axis.kernel - 1, axis.pad + axis.in);
+  auto* padded = reinterpret_cast<float*>(thread_scratch((length + starts) * sizeof(float), 0));
+  auto* sources =
+      reinterpret_cast<WindowLine::Source*>(thread_scratch(w.taps() * sizeof(WindowLine::Source), 1));
+  const auto combine = [&](int64_t count, int64_t positions, float* out) {
+    const WindowLine whole{sources, count, positions, 1, 1, 1, 1, 0, 0, 1, out};
+    average ? vector.average(whole, 1) : vector.maximum(whole);
+  };
+  int64_t lines = 0;
+  w.for_lines(line, [&](int64_t source, int64_t) { sources[lines++].x = x + source * axis.in; });
+  const float neutral = average ? 0 : -std::numeric_limits<float>::infinity();
+  std::fill_n(padded, axis.pad, neutral);
+  std::fill(padded + axis.pad + axis.in, padded + length, neutral);
+  combine(lines, axis.in, padded + axis.pad);
+  for (int64_t tap = 0; tap < axis.kernel; ++tap) sources[tap].x = padded + tap;
+  combine(axis.kernel, starts, axis.stride == 1 ? y : padded + length);
+  for (int64_t i = 0; axis.stride > 1 && i < axis.out; ++i) y[i] = padded[length + i * axis.stride];
 }
 
-void average_line(const Window& w, int64_t line, bool exclude_padding, const float* x, float* y) {
-  float* sums = y + line * w.width.out;
-  std::fill_n(sums, w.width.out, 0.0F);
-  for_runs(w, line, [&](int64_t from, int64_t to, int64_t count, int64_t) {
-    kernels<GemmKernels>().add_scaled(1, x + from, w.width.stride, y + to, 1, count);
-  });
+void divide_line(const Window& w, int64_t line, bool exclude_padding, float* sums) {
   int64_t lines = 0;
   w.for_lines(line, [&](int64_t, int64_t) { ++lines; });
-  for (int64_t i = 0; i < w.width.out; ++i) {
-    const int64_t count = exclude_padding ? lines * w.width.taps_inside(i).size() : w.taps();
-    sums[i] /= static_cast<float>(std::max<int64_t>(count, 1));
+  const auto divide = [&](int64_t begin, int64_t end, int64_t taps) {
+    const auto count = static_cast<float>(std::max<int64_t>(taps, 1));
+    kernels<ElementwiseKernels>().combine(Arithmetic::div, sums + begin, 1, &count, 0, sums + begin,
+                                          end - begin);
+  };
+  if (!exclude_padding) return divide(0, w.width.out, w.taps());
+  const int64_t inner_end = w.width.positions_inside(w.width.kernel - 1).end;
+  for (int64_t i = 0, end = 0; i < w.width.out; i = end) {
+    const int64_t taps = w.width.taps_inside(i).size();
+    end = taps == w.width.kernel ? inner_end : i + 1;
+    divide(i, end, lines * taps);
   }
 }
 
@@ -86,12 +109,12 @@ Step pool(const Op& op) {
   const bool average = op.is(mil::avg_pool), exclude = average && op.flag("exclude_padding_from_average");
   const int64_t lines = op[0].dim(0) * op[0].dim(1) * w.out_lines();
   return {[=](const Call& call) {
-    call.threads.for_ranges(lines, 8 * w.taps() * w.width.out, [&](int64_t begin, int64_t end) {
+    call.threads.for_ranges(lines, (w.taps() + 8) * w.width.out + 512, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
-        const int64_t plane = i / w.out_lines(), line = i % w.out_lines();
-        const float* x = call.in(0) + plane * w.in_count();
-        float* y = call.out() + plane * w.out_count();
-        average ? average_line(w, line, exclude, x, y) : max_line(w, line, x, y);
+        const int64_t line = i % w.out_lines();
+        float* y = call.out() + i * w.width.out;
+        pool_line(w, line, average, call.in(0) + i / w.out_lines() * w.in_count(), y);
+        if (average) divide_line(w, line, exclude, y);
       }
     });
   }};

@@ -94,6 +94,28 @@ def test_a_narrowing_convolution_reads_joined_channels_where_they_are(check):
     assert "concat" not in kernels_of(model)
 
 
+@pytest.mark.parametrize(
+    ("pads", "value", "joins"),
+    [
+        ([0, 0, 0, 1, 0, 0, 1, 2], 0, True),
+        ([0, 0, 0, 1, 0, 0, 1, 2], 3, False),
+        ([1, 0, 0, 0, 0, 0, 1, 1], 0, False),
+    ],
+)
+def test_only_spatial_zeros_become_a_convolutions_own_padding(check, pads, value, joins):
+    model = make_model(
+        """(float[1,20,8,9] x) => (float[?,20,?,?] y) {
+            p = Pad(x, pads, value) y = Conv<group = 20, pads = [1, 0, 0, 0]>(p, w) }""",
+        initializers={
+            "pads": pads,
+            "value": np.float32(value),
+            "w": np.random.default_rng(2).random((20, 1, 3, 3), "f"),
+        },
+    )
+    check(model)
+    assert ("pad" not in kernels_of(model)) == joins
+
+
 def test_instance_normalisation_keeps_a_small_variance_beside_a_large_mean(check):
     x = 1000 + np.random.default_rng(0).standard_normal((1, 20, 900), np.float32)
     exact = (x - x.mean(2, np.float64, keepdims=True)) / x.std(2, np.float64, keepdims=True)

@@ -45,10 +45,20 @@ def test_any_matrix_product(check, seed):
         ([3, 7, 300], [3, 300, 260]),
         ([1, 900], [900, 1000]),
         ([700, 600], [600, 2]),
+        ([100, 64], [64, 1]),
+        ([2, 70, 36], [2, 36, 7]),
+        ([3, 170], [170, 4200]),
+        ([4, 1, 200], [4, 200, 128]),
     ],
 )
 def test_batches_and_extreme_shapes(check, x, w, constant):
     check_product(check, "MatMul", x, w, constant=constant)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 32])
+def test_few_rows_times_a_large_transposed_input(check, rows):
+    check_product(check, "Gemm<transB = 1>", [rows, 96], [700, 96], constant=False)
+    check_product(check, "Gemm<transA = 1, transB = 1>", [50, rows], [700, 50], constant=False)
 
 
 def test_a_packed_weight_can_still_be_read_as_it_was(check):

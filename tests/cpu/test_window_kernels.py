@@ -171,6 +171,6 @@ def test_any_pool(check, seed):
         if seed % 3 == 0
         else node("AveragePool", "c", window | {"count_include_pad": seed % 3 - 1})
     )
-    x = [2, int(rng.integers(1, 40)), *spatial]
+    x = [2, int(rng.integers(1, 40 if seed % 2 else 8)), *spatial]
     check_convolution(check, x, [x[1], x[1], *[1] * len(kernel)], then=pool)
     check(f"(float[{sizes(x)}] c) => (float[{sizes('?' * len(x))}] y) {{ y = {pool} }}", backends=CPU)

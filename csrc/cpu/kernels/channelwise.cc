@@ -1,4 +1,5 @@
-// A depthwise tile is 8 neighbouring positions by one vector of channels. For the usual kernels each input
+// Depthwise kernels up to 3×3 stay in registers and slide along a line, one vector of channels at a time.
+// Larger ones take tiles of 8 neighbouring positions. For the usual kernels each input
 // vector is loaded once and serves every position that it lies under.
 #include "cpu/kernels/channelwise.h"
 
@@ -68,13 +69,67 @@ HWY_NOINLINE void convolve_with(const WindowLine w, const Finish finish) {
   }
 }
 
+template <int kStride, int kLines>
+HWY_INLINE void slide_vector(const WindowLine& w, const Finish& finish, int64_t channel, int64_t count) {
+  Vec taps[kLines][3], column[kLines];
+  const float* lines[kLines];
+  unroll<kLines>([&](int line) COREML_EP_INLINE {
+    lines[line] = w.sources[line].x + channel;
+    unroll<3>([&](int t) COREML_EP_INLINE {
+      taps[line][t] = load(w.sources[line].weights + t * w.channels + channel, count);
+    });
+  });
+  int64_t at = w.begin * kStride - w.pad;
+  const auto advance = [&]() COREML_EP_INLINE {
+    const bool inside = static_cast<uint64_t>(at) < static_cast<uint64_t>(w.width);
+    unroll<kLines>([&](int line) COREML_EP_INLINE {
+      column[line] = HWY_LIKELY(inside) ? load(lines[line] + at * w.channels, count) : splat(0);
+    });
+    ++at;
+  };
+  const auto add = [&](int tap, Vec sum) COREML_EP_INLINE {
+    unroll<kLines>([&](int line) COREML_EP_INLINE { sum = hn::MulAdd(column[line], taps[line][tap], sum); });
+    return sum;
+  };
+  const Finisher finisher(finish, w.out, channel, count);
+  advance();
+  Vec one = add(0, splat(0)), two = one;  // the sums that have had one and two taps
+  if constexpr (kStride == 1) {
+    advance();
+    two = add(1, one);
+    one = add(0, splat(0));
+  }
+  for (int64_t position = w.begin; position < w.end; ++position) {
+    if constexpr (kStride == 2) {
+      advance();
+      two = add(1, one);
+    }
+    advance();
+    finisher.put(add(2, two), position * w.channels);
+    if constexpr (kStride == 1) two = add(1, one);
+    one = add(0, splat(0));
+  }
+}
+
+template <int kStride, int kLines = 3>
+HWY_NOINLINE void slide(const WindowLine w, const Finish finish) {
+  if constexpr (kLines > 1) {
+    if (w.source_count < kLines) return slide<kStride, kLines - 1>(w, finish);
+  }
+  for_vectors(w.channels, [&](int64_t channel, int64_t count)
+                              COREML_EP_INLINE { slide_vector<kStride, kLines>(w, finish, channel, count); });
+}
+
 void convolve(const WindowLine& w, const Finish& finish) {
   const auto is = [&](int kernel, int stride) {
     return w.kernel == kernel && w.stride == stride && w.dilation == 1;
   };
+  const bool small = w.source_count >= 1 && w.source_count <= 3;
+  if (small && is(3, 1)) return slide<1>(w, finish);
+  if (small && is(3, 2)) return slide<2>(w, finish);
   if (is(3, 1)) return convolve_with<3, 1>(w, finish);
-  if (is(3, 2)) return convolve_with<3, 2>(w, finish);
   if (is(5, 1)) return convolve_with<5, 1>(w, finish);
+  if (is(5, 2)) return convolve_with<5, 2>(w, finish);
   if (is(7, 1)) return convolve_with<7, 1>(w, finish);
   convolve_with<0, 0>(w, finish);
 }

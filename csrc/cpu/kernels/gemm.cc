@@ -43,7 +43,8 @@ HWY_INLINE void finish(const PanelProduct& p, int64_t row, Vec (&sums)[kRows][kV
   };
   if (f.alpha != 1) each([&](Vec& sum, int, int) COREML_EP_INLINE { sum = hn::Mul(sum, splat(f.alpha)); });
   if (f.scale) by_column(f.scale, [](Vec x, Vec y) COREML_EP_INLINE { return hn::Mul(x, y); });
-  if (f.bias && !starts_with_bias(f)) by_column(f.bias, [](Vec x, Vec y) COREML_EP_INLINE { return hn::Add(x, y); });
+  if (f.bias && !starts_with_bias(f))
+    by_column(f.bias, [](Vec x, Vec y) COREML_EP_INLINE { return hn::Add(x, y); });
   if (f.residual) {
     const int64_t stride = p.residual_stride;
     const float* residual = f.residual + row * stride;
@@ -62,7 +63,8 @@ template <int kRows, int kWidth>
 HWY_INLINE void fetch_rows(const float* from, int64_t stride) {
 #pragma GCC unroll 1
   for (int r = 0; r < kRows; ++r, from += stride) {
-    unroll<(kWidth + kLine - 1) / kLine>([&](int line) COREML_EP_INLINE { __builtin_prefetch(from + line * kLine, 0, 2); });
+    unroll<(kWidth + kLine - 1) / kLine>(
+        [&](int line) COREML_EP_INLINE { __builtin_prefetch(from + line * kLine, 0, 2); });
   }
 }
 

@@ -34,19 +34,26 @@ HWY_INLINE void unfold(Vec (&sums)[kVectors]) {
 template <int kFold, int kVectors>
 HWY_NOINLINE void multiply_with(const PanelProduct p) {
   constexpr int kRows = HWY_MIN(8, (kRegisters - 1) / kVectors - 1);
+  const int64_t first = p.runs ? p.run_offset : 0;
   for (int64_t row = 0; row < p.rows; row += kRows) {
     Vec sums[kRows][kVectors];
     unroll<kRows>([&](int r) COREML_EP_INLINE {
       unroll<kVectors>([&](int v) COREML_EP_INLINE { sums[r][v] = splat(0); });
     });
     const float* b = p.b;
+    const int64_t last = p.rows - 1 - row;
     for (int64_t tap = 0; tap < p.taps; ++tap) {
       const float* rows[kRows];
-      unroll<kRows>([&](int r) COREML_EP_INLINE {
-        const int64_t i = HWY_MIN(row + r, p.rows - 1);
-        rows[r] = p.runs ? p.runs[tap * p.runs_stride + i] + p.run_offset : p.a + i * p.a_stride;
-      });
-      for (int64_t k = 0; k < p.depth; k += kFold, b += kVectors * kLanes) {
+      if (p.runs && last >= kRows - 1) {
+        const float* const* runs = p.runs + tap * p.runs_stride + row;
+        unroll<kRows>([&](int r) COREML_EP_INLINE { rows[r] = runs[r]; });
+      } else {
+        unroll<kRows>([&](int r) COREML_EP_INLINE {
+          const int64_t i = row + HWY_MIN(r, last);
+          rows[r] = p.runs ? p.runs[tap * p.runs_stride + i] : p.a + i * p.a_stride;
+        });
+      }
+      for (int64_t k = first; k < first + p.depth; k += kFold, b += kVectors * kLanes) {
         Vec weights[kVectors];
         unroll<kVectors>([&](int v) COREML_EP_INLINE { weights[v] = load(b + v * kLanes); });
         unroll<kRows>([&](int r) COREML_EP_INLINE {
