@@ -59,8 +59,11 @@ Value convolve_parts(const Op& op, Inputs in) {
   return to_channels_first(sum);
 }
 
-// Filters over an image's colours or over one signal.
+bool is_pool(const Op& op) { return op.is(mil::max_pool) || op.is(mil::avg_pool); }
+
+// Such as filters over an image's colours or over one signal.
 bool suits_planes(const Op& op) {
+  if (is_pool(op)) return op[0].dim(1) < kFewChannels || op[0].dim(-1) >= kLongLine;
   if (!op.is(mil::conv)) return false;
   const int64_t inputs = op[1].dim(1), outputs = op[1].dim(0);
   if (op.integer("groups") > 1) return inputs == 1 && outputs < kFewChannels;
@@ -77,7 +80,7 @@ Value convolution(const Op& op, Inputs in) {
 }
 
 Value pool(const Op& op, Value x) {
-  if (((x.dim(1) < kFewChannels || x.dim(-1) >= kLongLine) && !is_turned(x)) || x.count() == 0) return {};
+  if ((suits_planes(op) && !is_turned(x)) || x.count() == 0) return {};
   const bool average = op.is(mil::avg_pool);
   return to_channels_first(pool_last(to_channels_last(x), op.ints("kernel_sizes"), op.ints("strides"),
                                      op.ints("pad"), average,
@@ -191,7 +194,7 @@ bool is_convolution(const Op& op) { return op.is(mil::conv) || op.is(mil::conv_t
 
 Value rewritten(const Op& op, Inputs in) {
   if (is_convolution(op)) return convolution(op, in);
-  if (op.is(mil::max_pool) || op.is(mil::avg_pool)) return pool(op, in[0]);
+  if (is_pool(op)) return pool(op, in[0]);
   if (op.is(mil::layer_norm)) return normalisation(op, in);
   if (std::ranges::none_of(in, is_turned)) return mil::is_elementwise(op) ? by_group(op, in) : Value();
   if (mil::is_elementwise(op)) return elementwise(op, in);
@@ -201,6 +204,7 @@ Value rewritten(const Op& op, Inputs in) {
 
 // Quantised convolutions come with their channels last already.
 bool starts_region(const Op* op) {
+  if (is_pool(*op)) return !suits_planes(*op);
   return is_convolution(*op) || (op->is(narrow_product) && !op->param("kernel").ints.empty());
 }
 
