@@ -7,7 +7,7 @@
 
 #include "cpu/fused.h"
 #include "cpu/isa.h"
-#include "cpu/kernels/sums.h"
+#include "cpu/kernels/dot/int8.h"
 #include "cpu/panel_blocks.h"
 #include "cpu/quantization.h"
 #include "mil/ops/quantized.h"
@@ -135,7 +135,7 @@ void multiply_directly(const Weight& weight, int64_t rows, bool rounded, const E
     table().round(x, blocks, format.block_size, terms + begin * format.blocks, bytes + begin * depth);
   });
   const auto run = !rounded              ? table().multiply_floats
-                   : features().int8_dot ? dot_blockwise
+                   : features().int8_dot ? dot_kernels().multiply_rounded
                                          : table().multiply_rounded;
   const std::byte* a = rounded ? bytes : call.in<std::byte>(0);
   const PanelBlocks blocks(1, rows, weight.columns, row_bytes, call.threads.count());

@@ -10,33 +10,45 @@
 #include <sys/auxv.h>
 #endif
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+#include "cpu/kernels/dot/int8.h"
 #include "mil/error.h"
 
 namespace coreml_ep::cpu {
 namespace {
 
-// Each level includes those before it.
+// Each level includes those before it, except that the first CPUs with AVX-512 lack avx2_vnni.
 #if defined(__x86_64__)
-constexpr Features kLevels[] = {{Isa::baseline, false, false, "baseline"},
-                                {Isa::avx2, false, false, "avx2"},
-                                {Isa::avx512, false, false, "avx512"},
-                                {Isa::avx512, true, false, "avx512_vnni"},
-                                {Isa::avx512, true, true, "avx512_bf16"}};
+constexpr Features kLevels[] = {
+    {Isa::baseline, false, false, "baseline"}, {Isa::avx2, false, false, "avx2"},
+    {Isa::avx2, true, false, "avx2_vnni"},     {Isa::avx512, false, false, "avx512"},
+    {Isa::avx512, true, false, "avx512_vnni"}, {Isa::avx512, true, true, "avx512_bf16"}};
 
-size_t best_level() {
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2"))
+// Clang 18 and older have no name for it.
+bool has_avx_vnni() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax >> 4 & 1) != 0;
+}
+
+size_t best_level(size_t highest) {
+  if (highest == 0 || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
+      !__builtin_cpu_supports("bmi2"))
     return 0;
-  if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") ||
+  if (highest < 3 || !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq"))
-    return 1;
-  if (!__builtin_cpu_supports("avx512vnni")) return 2;
-  return __builtin_cpu_supports("avx512bf16") ? 4 : 3;
+    return highest > 1 && has_avx_vnni() ? 2 : 1;
+  if (highest == 3 || !__builtin_cpu_supports("avx512vnni")) return 3;
+  return highest > 4 && __builtin_cpu_supports("avx512bf16") ? 5 : 4;
 }
 #else
 constexpr Features kLevels[] = {{Isa::baseline, false, false, "neon"},
                                 {Isa::baseline, true, false, "neon_dot"}};
 
-size_t best_level() {
+size_t best_level(size_t highest) {
+  if (highest == 0) return 0;
 #if defined(__APPLE__)
   int present = 0;
   size_t size = sizeof present;
@@ -65,8 +77,17 @@ size_t highest_allowed_level() {
 }  // namespace
 
 const Features& features() {
-  static const Features& chosen = kLevels[std::min(best_level(), highest_allowed_level())];
+  static const Features& chosen = kLevels[best_level(highest_allowed_level())];
   return chosen;
+}
+
+const DotKernels& dot_kernels() {
+#if defined(__x86_64__)
+  return features().isa == Isa::avx512 ? table_for<DotKernels, Isa::avx512>()
+                                       : table_for<DotKernels, Isa::avx2>();
+#else
+  return table_for<DotKernels, Isa::baseline>();
+#endif
 }
 
 }  // namespace coreml_ep::cpu

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "cpu/isa.h"
-#include "cpu/kernels/sums.h"
+#include "cpu/kernels/dot/int8.h"
 #include "cpu/narrow_weight.h"
 #include "cpu/panel_blocks.h"
 #include "cpu/patches.h"
@@ -129,7 +129,7 @@ class Product {
   const Multiplier& multiplier(bool small_weight) const {
     if (x_dtype_ == DType::fp32) return bfloat16().multiplier;
     if (depthwise_) return table().depthwise;
-    return features().int8_dot ? dot_multiplier() : small_weight ? table().small : table().exact;
+    return features().int8_dot ? dot_kernels().multiplier : small_weight ? table().small : table().exact;
   }
 
   // What turns x into the signedness that the multiplier takes.

@@ -9,7 +9,7 @@ import pytest
 
 from onnxruntime_ep_coreml import _core
 
-LADDERS = (("baseline", "avx2", "avx512", "avx512_vnni", "avx512_bf16"), ("neon", "neon_dot"))
+LADDERS = (("baseline", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16"), ("neon", "neon_dot"))
 WIDEST = _core.instruction_set()
 NARROWER = [level for ladder in LADDERS if WIDEST in ladder for level in ladder[: ladder.index(WIDEST)]]
 
@@ -28,7 +28,10 @@ def chosen_under(level):
 
 @pytest.mark.parametrize("level", NARROWER)
 def test_kernels_are_right_at_each_level(level):
-    assert chosen_under(level).stdout.strip() == level
+    chosen = chosen_under(level).stdout.strip()
+    if (level, chosen) == ("avx2_vnni", "avx2"):
+        pytest.skip("this CPU has VNNI only with AVX-512, if at all")
+    assert chosen == level
     result = run_python(
         level, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "kernels and not slow", "tests/cpu"
     )

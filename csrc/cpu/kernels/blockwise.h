@@ -44,6 +44,4 @@ struct BlockwiseKernels {
                  int64_t depth, float* out);
 };
 
-void dot_blockwise(const BlockwisePanel& product);  // multiply_rounded, with Features::int8_dot
-
 }  // namespace coreml_ep::cpu

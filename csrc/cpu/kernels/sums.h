@@ -69,9 +69,7 @@ struct SumKernels {
 
 inline constexpr int32_t kSmallWeight = 64;  // two products with a uint8 then fit an int16
 
-// These need Features::int8_dot and Features::bfloat16.
-const Multiplier& dot_multiplier();
-
+// These need Features::bfloat16.
 struct BFloat16Kernels {
   Multiplier multiplier;
   void (*convert)(const float* from, std::byte* to, int64_t count);  // to nearest, ties to even

@@ -1,4 +1,6 @@
-// Products with the instruction that sums four 8-bit products: AVX-512 VNNI, or Arm's dot product.
+// Products with the instruction that sums four 8-bit products: VNNI, or Arm's dot product.
+#include "cpu/kernels/dot/int8.h"
+
 #include "cpu/kernels/blockwise_tiles.h"
 
 namespace coreml_ep::cpu {
@@ -7,7 +9,10 @@ namespace {
 struct NativeDot : WholeWords {
   // x is uint8 on x86 and int8 on Arm, and y is int8.
   static HWY_INLINE Words add(Words sum, Words x, Words y) {
-#if HWY_ARCH_X86
+#if defined(__AVXVNNI__) && !defined(__AVX512VNNI__)
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.raw) : "x"(x.raw), "x"(y.raw));
+    return sum;
+#elif HWY_ARCH_X86
     // With the intrinsic, GCC 12 copies each sum to another register and back.
     asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(x.raw), "v"(y.raw));
     return sum;
@@ -19,11 +24,11 @@ struct NativeDot : WholeWords {
 
 }  // namespace
 
-const Multiplier& dot_multiplier() {
-  static constexpr Multiplier kMultiplier{sum_panel<NativeDot>, NativeDot::kRows, !HWY_ARCH_X86};
-  return kMultiplier;
+template <>
+const DotKernels& table_for<DotKernels, kIsa>() {
+  static constexpr DotKernels kTable{{sum_panel<NativeDot>, NativeDot::kRows, !HWY_ARCH_X86},
+                                     blockwise_panel<RoundedRows<NativeDot>>};
+  return kTable;
 }
-
-void dot_blockwise(const BlockwisePanel& product) { blockwise_panel<RoundedRows<NativeDot>>(product); }
 
 }  // namespace coreml_ep::cpu

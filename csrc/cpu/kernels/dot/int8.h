@@ -1,0 +1,17 @@
+// The kernels that need Features::int8_dot.
+#pragma once
+
+#include "cpu/isa.h"
+#include "cpu/kernels/blockwise.h"
+#include "cpu/kernels/sums.h"
+
+namespace coreml_ep::cpu {
+
+struct DotKernels {
+  Multiplier multiplier;
+  void (*multiply_rounded)(const BlockwisePanel& product);
+};
+
+const DotKernels& dot_kernels();
+
+}  // namespace coreml_ep::cpu
