@@ -159,12 +159,9 @@ Value resample_axis(Builder& b, Value x, const Method& m, const AxisChange& c) {
                           mil::cast(b.floats(shape, weights), x.dtype()), c.axis);
 }
 
-Value resize_smoothly(Builder& b, Value x, const Method& m, std::vector<AxisChange> changes) {
+Value resize_smoothly(Builder& b, Value x, const Method& m, const std::vector<AxisChange>& changes) {
   const DType dtype = x.dtype();
   if (!mil::is_float(dtype)) x = mil::cast(x, DType::fp32);
-  // Inner axes cost the most per element, so they go while the tensor is at its smallest.
-  std::ranges::sort(changes, {},
-                    [](const AxisChange& c) { return c.to < c.from ? c.axis : 2 * mil::kMaxRank - c.axis; });
   for (const AxisChange& c : changes) x = resample_axis(b, x, m, c);
   if (mil::is_float(dtype)) return x;
   if (dtype == DType::uint8) x = mil::clip(x, 0, 255);
@@ -224,6 +221,9 @@ Value apply(Builder& b, Value x, const Method& m, std::vector<AxisChange> change
   if (shape == x.shape() && m.mapping != Mapping::crop) return x;
 
   std::erase_if(changes, [](const AxisChange& c) { return !c.changes(); });
+  // Inner axes cost the most per element, so they go while the tensor is at its smallest.
+  std::ranges::sort(changes, {},
+                    [](const AxisChange& c) { return c.to < c.from ? c.axis : 2 * mil::kMaxRank - c.axis; });
   x = m.filter == Filter::nearest ? resize_nearest(b, x, m, changes) : resize_smoothly(b, x, m, changes);
   for (const AxisChange& c : changes) {
     if (m.mapping == Mapping::crop) x = extrapolate(b, x, m, c);

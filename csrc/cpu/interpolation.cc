@@ -13,10 +13,12 @@ Step interpolate(const Op& op) {
   const int64_t terms = op[1].dim(0), points = op[1].dim(1);
   const auto run = [=](const Call& call) {
     const InterpolationTable table{call.in<int32_t>(1), call.in(2), terms, points};
-    for (int32_t index : std::span(table.indices, terms * points)) {
-      if (index < 0 || index >= x.size) fail("the index ", index, " is outside an axis of size ", x.size);
+    uint32_t largest = 0;  // a negative index counts as a huge one
+    for (const uint32_t index : std::span(table.indices, terms * points)) largest = std::max(largest, index);
+    if (largest >= std::min<int64_t>(x.size, INT32_MAX)) {
+      fail("the index ", static_cast<int32_t>(largest), " is outside an axis of size ", x.size);
     }
-    call.threads.for_ranges(x.outer * points, 2 * terms * x.inner, [&](int64_t begin, int64_t end) {
+    call.threads.for_ranges(x.outer * points, 2 * terms * (x.inner + 3), [&](int64_t begin, int64_t end) {
       for (int64_t outer = begin / points; outer * points < end; ++outer) {
         const int64_t first = outer * points;
         kernels<InterpolationKernels>().interpolate(

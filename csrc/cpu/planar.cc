@@ -128,7 +128,11 @@ Step upsample(const Op& op) {
       for (int64_t line = begin; line < end; ++line) {
         const float* x = call.in(0) + line * width;
         float* y = call.out() + line * down * wide;
-        for (int64_t i = 0; i < width; ++i) std::fill_n(y + i * across, across, x[i]);
+        if (across == 2) {  // the usual factor, which the compiler vectorises if it knows it
+          for (int64_t i = 0; i < width; ++i) y[2 * i] = y[2 * i + 1] = x[i];
+        } else {
+          for (int64_t i = 0; i < width; ++i) std::fill_n(y + i * across, across, x[i]);
+        }
         for (int64_t i = 1; i < down; ++i) std::copy_n(y, wide, y + i * wide);
       }
     });

@@ -18,9 +18,22 @@ void across_points(const InterpolationTable& table, const float* x, int64_t begi
   });
 }
 
+// Slices of at most one vector: the sum stays in a register.
+void short_slices(const InterpolationTable& table, const float* x, int64_t width, int64_t begin, int64_t end,
+                  float* out) {
+  for (int64_t point = begin; point < end; ++point) {
+    Vec sum = splat(0);
+    for (int64_t t = 0, at = point; t < table.terms; ++t, at += table.points) {
+      sum = hn::MulAdd(load(x + table.indices[at] * width, width), splat(table.weights[at]), sum);
+    }
+    store(sum, out + point * width, width);
+  }
+}
+
 void interpolate(const InterpolationTable& table, const float* x, int64_t width, int64_t begin, int64_t end,
                  float* out) {
   if (width == 1) return across_points(table, x, begin, end, out);
+  if (width <= kLanes) return short_slices(table, x, width, begin, end, out);
   for (int64_t point = begin; point < end; ++point) {
     float* row = out + point * width;
     // Two terms at a time, which for linear resizing is a single pass over the row.
