@@ -87,6 +87,19 @@ def test_the_converter_writes_what_we_write(name, opset, fp16, tmp_path):
     assert_same(path, converted(path, tmp_path / "apples.mlpackage"))
 
 
+@pytest.mark.parametrize("target", ["macOS14", "macOS15"])
+def test_edges_and_constants_of_each_type(target, tmp_path):
+    types = {"float16": np.float16, "int64": np.int64, "int16": np.int16, "uint8": np.uint8, "bool": np.bool_}
+    tables = {f"k_{name}": np.arange(12).astype(dtype) for name, dtype in types.items()}
+    inputs, outputs = (", ".join(f"{name}[12] {edge}_{name}" for name in types) for edge in "xy")
+    body = "  ".join(f"y_{name} = Where(x_bool, x_{name}, k_{name})" for name in types if name != "bool")
+    model = make_model(
+        f"({inputs}) => ({outputs}) {{ {body}  y_bool = Xor(x_bool, k_bool) }}", initializers=tables
+    )
+    path = Path(coreml.export(model, tmp_path / "ours.mlpackage", target=target).path)
+    assert_same(path, converted(path, tmp_path / "apples.mlpackage"))
+
+
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     random = np.random.default_rng(0)

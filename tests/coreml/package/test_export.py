@@ -171,7 +171,10 @@ def test_the_nodes_in_the_way_are_named(graph, message, tmp_path):
         ({}, r"The input x has the shape \[batch, 128\]"),
         ({"shapes": {"X": (1, 128)}}, 'no input "X". It has: x, gain'),
         ({"shapes": {"x": (1, 64)}}, r"cannot be \[1, 64\]"),
-        ({"shapes": {"x": (2, 128), "gain": (3, 1)}}, r"Cannot export the model. y \(Mul\): .*\[2, 128\].*\[3, 1\]"),
+        (
+            {"shapes": {"x": (2, 128), "gain": (3, 1)}},
+            r"Cannot export the model. y \(Mul\): .*\[2, 128\].*\[3, 1\]",
+        ),
         (
             {"dims": [{"batch": 1}, {"batch": 2}], "target": "iOS17"},
             "For several, use Target=macOS15 or iOS18",
