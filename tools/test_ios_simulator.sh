@@ -17,9 +17,10 @@ fi
 
 preset=ios-simulator-$(uname -m)
 cmake --preset "$preset" \
-  -DORT_LIBRARY:FILEPATH="$ort/onnxruntime.xcframework/ios-arm64_x86_64-simulator/onnxruntime.framework"
+  -DORT_LIBRARY="$PWD/$ort/onnxruntime.xcframework/ios-arm64_x86_64-simulator/onnxruntime.framework"
 cmake --build "build/$preset" --target session_server
 
+export SIMCTL_CHILD_ORT_DISABLE_TELEMETRY=1
 device=$(xcrun simctl create onnxruntime-ep-coreml "iPhone 16")
 trap 'xcrun simctl delete "$device"' EXIT
 xcrun simctl bootstatus "$device" -b
