@@ -111,6 +111,8 @@ class RemoteRuns:
             model = session._model_bytes or Path(session._model_path).read_bytes()
             native = native_session(session)
             options = native.options() | {"Backend": self.backend}
+            if options.get("Precision") == "BFloat16" and "bf16" not in self.server.instruction_set:
+                pytest.skip("the server's processor has no bfloat16")
             assert self.server.open(model, session.get_session_options(), options) == len(native.partitions())
             self.opened = session
 
