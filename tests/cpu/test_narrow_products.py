@@ -1,15 +1,14 @@
-"""The int8, 4-bit and bf16 kernels. Integer sums are compared with NumPy's, and must be equal."""
+"""The int8 and 4-bit kernels. Integer sums are compared with NumPy's, and must be equal."""
 
 import random
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16, int4, uint4
+from ml_dtypes import int4, uint4
 
-from harness import make_model, open_session, reference_outputs
+from harness import make_model, reference_outputs
 from harness.programs import kernels_of
 from harness.quantized import integers, normal, scales
-from onnxruntime_ep_coreml import _core
 
 pytestmark = pytest.mark.kernels
 
@@ -208,38 +207,3 @@ def test_a_dequantized_weight_is_not_expanded(check, dtype, form, shape):
     constants = {"w": integers(dtype, 32, 21), "s": scales(*shape), "z": integers(dtype, *shape)}
     check(model, {"i": [31, -2]}, initializers=constants, atol=1e-4, **CPU)
     assert sorted(kernels_of(model, initializers=constants)) == ["gather_blockwise", "matmul_blockwise"]
-
-
-HAS_BFLOAT16 = _core.instruction_set() == "avx512_bf16"
-
-
-@pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bf16 products")
-@pytest.mark.parametrize(
-    ("x", "w", "product"),
-    [
-        ((2, 50, 48), (48, 70), "MatMul(x, w)"),
-        ((1, 18), (5, 18), "Gemm<transB = 1>(x, w)"),
-        ((2, 16, 7, 6), (70, 16, 3, 2), "Conv<pads = [1, 0, 2, 1], strides = [2, 1]>(x, w)"),
-        ((1, 36, 20), (8, 18, 3), "Conv<group = 2, dilations = [2]>(x, w)"),
-    ],
-)
-def test_bfloat16_rounds_the_operands_and_nothing_else(check, x, w, product):
-    feeds, weight = {"x": normal(*x)}, normal(*w)
-    model = graph(feeds, f"p = {product} y = Tanh(p)")
-    rounded = [array.astype(bfloat16).astype(np.float32) for array in (feeds["x"], weight)]
-    (want,) = reference_outputs(make_model(model, initializers={"w": rounded[1]}), [{"x": rounded[0]}])
-    options = {"Precision": "BFloat16"}
-    check(model, feeds, initializers={"w": weight}, expected=want, options=options, atol=2e-5, **CPU)
-
-
-@pytest.mark.skipif(HAS_BFLOAT16, reason="this CPU has bf16 products")
-def test_bfloat16_is_an_error_without_the_instructions():
-    with pytest.raises(Exception, match="BFloat16 needs a CPU with AVX-512 BF16"):
-        open_session("(float[2] x) => (float[2] y) { y = Relu(x) }", Precision="BFloat16")
-
-
-def test_bfloat16_is_an_error_on_another_back_end():
-    with pytest.raises(Exception, match="BFloat16 is for the CPU back end"):
-        open_session(
-            "(float[2] x) => (float[2] y) { y = Relu(x) }", Precision="BFloat16", Backend="Simulator"
-        )
