@@ -40,9 +40,8 @@ class Winograd {
   }
 
   Step step(int64_t flops) const {
-    const int64_t plane = few_tiles_ ? plane_step(t_.tiles * in_stride_) + plane_step(t_.tiles * out_stride_)
-                          : kept_    ? 0
-                                     : weight_step_;
+    int64_t plane = kept_ ? 0 : weight_step_;
+    if (few_tiles_) plane = whole_step() + (kept_ ? plane_step(t_.tiles * out_stride_) : 0);
     return {.run = *this,
             .scratch_bytes = t_.planes * plane * sizeof(float),
             .packed = 1U << kWeight,
@@ -50,7 +49,10 @@ class Winograd {
             .flops = flops};
   }
 
-  void operator()(const Call& call) const { few_tiles_ ? run_in_stages(call) : run_in_blocks(call); }
+  void operator()(const Call& call) const {
+    if (!few_tiles_) return run_in_blocks(call);
+    kept_ ? run_by_planes(call) : run_by_panels(call);
+  }
 
  private:
   // An odd number of lines, so that the planes fall into different cache sets.
@@ -110,38 +112,55 @@ class Winograd {
     for (int64_t p = 0; p < t_.planes; ++p) {
       multiply(product(tiles.size(), planes + (p + 1) * step, weights + p * weight_step_, planes + p * step));
     }
-    backward(call, tiles, planes, step);
+    backward(call, tiles, {0, t_.outputs}, planes, step);
   }
 
-  struct Planes {
-    float* data;
-    int64_t step;
-  };
-
-  void run_in_stages(const Call& call) const {
-    const Planes in{reinterpret_cast<float*>(call.scratch), plane_step(t_.tiles * in_stride_)};
-    const Planes out{in.data + t_.planes * in.step, plane_step(t_.tiles * out_stride_)};
+  const float* forward_all(const Call& call) const {
+    auto* planes = reinterpret_cast<float*>(call.scratch);
     call.threads.for_ranges(t_.tiles, 4 * t_.planes * t_.inputs, [&](int64_t begin, int64_t end) {
-      forward(call, {begin, end}, in.data + begin * in_stride_, in.step);
+      forward(call, {begin, end}, planes + begin * in_stride_, whole_step());
     });
-    if (kept_) {
-      call.threads.for_each(t_.planes, [&](int64_t p) {
-        multiply(product(t_.tiles, in.data + p * in.step, kept_.get() + p * weight_step_,
-                         out.data + p * out.step));
-      });
-    } else {
-      const int64_t panels = ceil_div(t_.outputs, panel_width());
-      const int64_t fitting = ceil_div(t_.planes * t_.tiles * panel_width(), 2 * kPieceFloats);
-      const int64_t groups = std::min(std::max(fitting, ceil_div(call.threads.count(), panels)), t_.tiles);
-      call.threads.for_each(groups * panels, [&](int64_t i) {
-        const Range tiles{t_.tiles * (i % groups) / groups, t_.tiles * (i % groups + 1) / groups};
-        run_panel(i / groups * panel_width(), tiles, in, out);
-      });
-    }
+    return planes;
+  }
+
+  // Threads share the planes, so that each kept weight is fetched by one of them.
+  void run_by_planes(const Call& call) const {
+    const float* planes = forward_all(call);
+    const int64_t step = plane_step(t_.tiles * out_stride_);
+    float* sums = reinterpret_cast<float*>(call.scratch) + t_.planes * whole_step();
+    call.threads.for_each(t_.planes, [&](int64_t p) {
+      multiply(product(t_.tiles, planes + p * whole_step(), kept_.get() + p * weight_step_, sums + p * step));
+    });
     call.threads.for_ranges(t_.tiles, 4 * t_.planes * t_.outputs, [&](int64_t begin, int64_t end) {
-      backward(call, {begin, end}, out.data + begin * out_stride_, out.step);
+      backward(call, {begin, end}, {0, t_.outputs}, sums + begin * out_stride_, step);
     });
   }
+
+  // Each task takes one panel of output channels from the packed weight to the result.
+  void run_by_panels(const Call& call) const {
+    const float* planes = forward_all(call);
+    const int64_t panels = ceil_div(t_.outputs, panel_width());
+    const int64_t fitting = ceil_div(t_.planes * t_.tiles * panel_width(), 2 * kPieceFloats);
+    const int64_t groups = std::min(std::max(fitting, ceil_div(call.threads.count(), panels)), t_.tiles);
+    call.threads.for_each(groups * panels, [&](int64_t i) {
+      const Range tiles{t_.tiles * (i % groups) / groups, t_.tiles * (i % groups + 1) / groups};
+      const int64_t column = i / groups * panel_width(),
+                    columns = std::min(panel_width(), t_.outputs - column);
+      const int64_t width = round_up(columns, kLine), step = plane_step(tiles.size() * width);
+      auto* sums = reinterpret_cast<float*>(thread_scratch(t_.planes * step * sizeof(float), 1));
+      const Gemm first{.m = tiles.size(),
+                       .n = columns,
+                       .k = t_.inputs,
+                       .a = planes + tiles.begin * in_stride_,
+                       .a_stride = in_stride_,
+                       .c = sums,
+                       .c_stride = width};
+      multiply_in_slices(first, step, column);
+      backward(call, tiles, {column, column + columns}, sums, step);
+    });
+  }
+
+  int64_t whole_step() const { return plane_step(t_.tiles * in_stride_); }
 
   // Rows of a plane, which another thread may have written.
   void fetch(const float* rows, int64_t count, int64_t length) const {
@@ -150,18 +169,17 @@ class Winograd {
     }
   }
 
-  // Takes one panel a slice of input channels at a time, and fetches the next slice during the products.
-  void run_panel(int64_t column, Range tiles, const Planes& in, const Planes& out) const {
+  // Transforms the panel for a slice of input channels at a time, and fetches the next during the products.
+  // `whole` is the first plane's product.
+  void multiply_in_slices(const Gemm& whole, int64_t sums_step, int64_t column) const {
     const Filters panel = filters(column);
     const int64_t width = panel.count / t_.inputs;
     const int64_t slices = ceil_div(t_.planes * panel.count, 2 * kPieceFloats);
     const int64_t depth = round_up(ceil_div(t_.inputs, slices), kLine), step = plane_step(depth * width);
     const int64_t parts = t_.planes / t_.taps, part = depth * width / parts;
     auto* weights = reinterpret_cast<float*>(thread_scratch(t_.planes * step * sizeof(float)));
-    Gemm gemm{.m = tiles.size(), .n = std::min(width, t_.outputs - column), .a_stride = in_stride_};
-    gemm.epilogue.residual_stride = width;
-    const int64_t sums_step = plane_step(tiles.size() * width);
-    auto* sums = reinterpret_cast<float*>(thread_scratch(t_.planes * sums_step * sizeof(float), 1));
+    Gemm gemm = whole;
+    gemm.epilogue.residual_stride = gemm.c_stride;
     for (int64_t first = 0; first < t_.inputs; first += depth) {
       gemm.k = std::min(depth, t_.inputs - first);
       t_.transforms->weigh({panel.data + first * width, panel.taps, panel.tap_step, gemm.k * width}, weights,
@@ -169,15 +187,13 @@ class Winograd {
       const float* next =
           panel.data + (first + depth < t_.inputs ? (first + depth) * width : t_.taps * panel.count);
       for (int64_t p = 0; p < t_.planes; ++p) {
-        gemm.a = in.data + p * in.step + tiles.begin * in_stride_ + first;
+        gemm.a = whole.a + p * whole_step() + first;
         gemm.b = weights + p * step;
-        const bool last = first + depth >= t_.inputs;
-        gemm.c = last ? out.data + p * out.step + tiles.begin * out_stride_ + column : sums + p * sums_step;
-        gemm.c_stride = last ? out_stride_ : width;
-        gemm.epilogue.residual = first > 0 ? sums + p * sums_step : nullptr;
-        fetch(gemm.a + in.step, gemm.m, gemm.k);
+        gemm.c = whole.c + p * sums_step;
+        gemm.epilogue.residual = first > 0 ? gemm.c : nullptr;
         gemm.streamed = p < parts * t_.taps;
         gemm.next_input = {next + p / parts * panel.tap_step + p % parts * part, static_cast<size_t>(part)};
+        fetch(gemm.a + whole_step(), gemm.m, gemm.k);
         multiply(gemm);
       }
     }
@@ -205,8 +221,8 @@ class Winograd {
             .ahead = column_step * t_.across.outputs};
   }
 
-  static void place(Tile& tile, int64_t position, Range rows, Range columns) {
-    tile.origin = position * tile.channels;
+  static void place(Tile& tile, int64_t origin, Range rows, Range columns) {
+    tile.origin = origin;
     tile.top = rows.begin;
     tile.bottom = rows.end;
     tile.left = columns.begin;
@@ -217,27 +233,29 @@ class Winograd {
     const WindowAxis &h = t_.down.axis, &w = t_.across.axis;
     Tile tile = tile_in(w.in, t_.inputs, step);
     for_tiles(tiles, [&](int64_t image, int64_t row, int64_t column) {
-      place(tile, (image * h.in + row - h.pad) * w.in + column - w.pad, t_.down.inputs_inside(row),
-            t_.across.inputs_inside(column));
+      place(tile, ((image * h.in + row - h.pad) * w.in + column - w.pad) * t_.inputs,
+            t_.down.inputs_inside(row), t_.across.inputs_inside(column));
       t_.transforms->forward(tile, call.in(kInput), planes);
       planes += in_stride_;
     });
   }
 
-  void backward(const Call& call, Range tiles, const float* planes, int64_t step) const {
+  void backward(const Call& call, Range tiles, Range channels, const float* planes, int64_t step) const {
     const WindowAxis &h = t_.down.axis, &w = t_.across.axis;
-    const Epilogue epilogue = epilogue_(call, t_.outputs);
+    const Epilogue epilogue = epilogue_(call, t_.outputs).at(0, channels.begin);
     const Finish finish = epilogue.in_registers();
+    float* out = call.out() + channels.begin;
     Tile tile = tile_in(w.out, t_.outputs, step);
+    tile.channels = channels.size();
     for_tiles(tiles, [&](int64_t image, int64_t row, int64_t column) {
-      place(tile, (image * h.out + row) * w.out + column, t_.down.outputs_inside(row),
+      place(tile, ((image * h.out + row) * w.out + column) * t_.outputs, t_.down.outputs_inside(row),
             t_.across.outputs_inside(column));
-      t_.transforms->backward(tile, t_.across.outputs, planes, finish, call.out());
+      t_.transforms->backward(tile, t_.across.outputs, planes, finish, out);
       for (int64_t i = 0; i < tile.bottom; ++i) {
-        epilogue.afterwards(call.out() + tile.origin + i * tile.row_step, tile.column_step, tile.right,
+        epilogue.afterwards(out + tile.origin + i * tile.row_step, tile.column_step, tile.right,
                             tile.channels);
       }
-      planes += out_stride_;
+      planes += round_up(tile.channels, kLine);
     });
   }
 
