@@ -58,7 +58,8 @@ MODELS: dict[str, Model] = {
         ),
         Model("resnet50", from_torch, inputs.photos),
         Model("vit", from_torch, inputs.photos),
-        Model("whisper-encoder", from_torch, inputs.whisper),
+        # ONNX Runtime's own result is 6e-5 from PyTorch's in fp64.
+        Model("whisper-encoder", from_torch, inputs.whisper, tolerance=2e-4),
         Model("gpt2", from_torch, lambda: inputs.gpt2(MODELS["gpt2"].path())),
         Model("ocr-det", from_rapidocr("PP-OCRv6_det_small.onnx"), inputs.pages),
         Model("ocr-rec", from_rapidocr("PP-OCRv6_rec_small.onnx"), inputs.text_lines),
