@@ -26,7 +26,7 @@ def standalone_commands(build: Path) -> list[dict[str, object]]:
     (headers,) = re.findall(
         "^ORT_INCLUDE_DIR:[A-Z]+=(.*)", (build / "CMakeCache.txt").read_text(), re.MULTILINE
     )
-    compilers = {".c": ["cc"], ".cc": ["c++", "-std=c++20"]}
+    compilers = {".c": ["cc", '-DPLUGIN_PATH="plugin"'], ".cc": ["c++", "-std=c++20"]}
     return [
         {
             "directory": str(Path.cwd()),
