@@ -1,4 +1,4 @@
-"""Ways to extend a graph with layers: windows, norms, sampling, recurrence, signals and quantisation."""
+"""Ways to extend a graph with layers: windows, norms, sampling, recurrence and signals."""
 
 import numpy as np
 
@@ -54,6 +54,17 @@ def convolution(g):
     return g.add(
         "Conv", x, weight, *[g.weight([group * width], x.dtype)][: g.integer(0, 1)], group=group, **attributes
     )
+
+
+def wide_convolution(g):
+    """Enough channels and positions for Winograd's transforms to pay."""
+    rank, size, dilation = g.one_of(2, 2, 1), g.one_of(3, 3, 5), g.one_of(1, 1, 2)
+    inputs, outputs = g.one_of(32, 33, 24, 48), g.one_of(32, 17, 24)
+    sizes = [g.integer(9, 20) if rank == 2 else g.integer(60, 200) for _ in range(rank)]
+    x = g.input(g.numbers((1, inputs, *sizes), np.float32))
+    weight, bias = g.weight((outputs, inputs, *[size] * rank), x.dtype), g.weight([outputs], x.dtype)
+    pads = [g.one_of(size // 2, size // 2, 0) for _ in range(2 * rank)]
+    return g.add("Conv", x, weight, bias, pads=pads, dilations=[dilation] * rank, rounds=8)
 
 
 def transposed_convolution(g):
@@ -172,75 +183,14 @@ def rotary(g):
     g.add("RotaryEmbedding", x, *tables, positions, interleaved=g.integer(0, 1))
 
 
-def quantisation(g, dtype, shape=()):
-    """A scale and a zero point. Powers of two keep the arithmetic exact."""
-    scale = np.float32(2) ** -g.random.integers(2, 6, shape)
-    zero = g.random.integers(0, g.one_of(1, 9), shape) + (120 if dtype is np.uint8 else 0)
-    return g.constant(scale, np.float32), g.constant(zero, dtype)
-
-
-def fake_quantize(g, x=None):
-    parameters = quantisation(g, g.one_of(np.uint8, np.int8))
-    quantized = g.add("QuantizeLinear", x or g.tensor(SINGLE), *parameters, rounds=False)
-    return g.add("DequantizeLinear", quantized, *parameters, rounds=False)
-
-
-def dequantized_weight(g, shape, axis):
-    parameters = quantisation(g, np.int8, g.one_of((), (shape[axis],)))
-    return g.add(
-        "DequantizeLinear", g.constant(g.numbers(shape, np.int8)), *parameters, axis=axis, rounds=False
-    )
-
-
-def quantized_layer(g):
-    """QuantizeLinear and DequantizeLinear around a product. Its sums are exact, so ties round alike."""
-    if g.sometimes():
-        x = fake_quantize(g, g.tensor(SINGLE, (2, 4), empty=False))
-        y = g.add("MatMul", x, dequantized_weight(g, (x.shape[-1], g.size()), 1), rounds=False)
-    else:
-        x = fake_quantize(g, image(g, SINGLE))
-        attributes, (group, width) = window(g, x), groups(g, x)
-        weight = dequantized_weight(g, (group * width, x.shape[1] // group, *attributes["kernel_shape"]), 0)
-        y = g.add("Conv", x, weight, group=group, **attributes)
-    if g.sometimes():
-        fake_quantize(g, y)
-
-
-def integer_product(g):
-    x = g.tensor(SINGLE, (2, 4), empty=False)
-    scale, zero = quantisation(g, np.uint8)
-    a = g.add("QuantizeLinear", x, scale, zero, rounds=False)
-    weight = g.weight((x.shape[-1], g.size()), np.int8)
-    weight_scale, weight_zero = quantisation(g, np.int8)
-    if g.sometimes():
-        result = quantisation(g, np.uint8)
-        g.add("QLinearMatMul", a, scale, zero, weight, weight_scale, weight_zero, *result, rounds=False)
-    else:
-        product = g.add("MatMulInteger", a, weight, zero, weight_zero, rounds=False)
-        g.add("Mul", g.add("Cast", product, to=1, rounds=False), scale)
-
-
-def integer_convolution(g):
-    x = image(g, SINGLE, (4, 4))
-    scale, zero = quantisation(g, np.uint8)
-    a = g.add("QuantizeLinear", x, scale, zero, rounds=False)
-    attributes, (group, width) = window(g, x), groups(g, x)
-    weight = g.constant(g.numbers((group * width, x.shape[1] // group, *attributes["kernel_shape"]), np.int8))
-    attributes |= {"group": group, "rounds": False}
-    if g.sometimes():
-        parameters = [*quantisation(g, np.int8), *quantisation(g, np.uint8)]
-        g.add("QLinearConv", a, scale, zero, weight, *parameters, **attributes)
-    else:
-        g.add("ConvInteger", a, weight, zero, **attributes)
-
-
-def four_bit_product(g):
-    x = g.tensor(SINGLE, (2, 4), empty=False)
-    inner, columns, block = x.shape[-1], g.size(), g.one_of(16, 32)
-    count = -(-inner // block)
-    packed = g.constant(g.random.integers(0, 256, (columns, count, block // 2)), np.uint8)
-    scales = g.constant(g.numbers((columns, count), np.float32) / 16)
-    g.add("com.microsoft.MatMulNBits", x, packed, scales, K=inner, N=columns, bits=4, block_size=block)
+def grouped_query_attention(g):
+    heads, width, past = g.one_of(2, 4), g.one_of(8, 16), g.one_of(0, 3, 17)
+    shared, length = g.one_of(1, 2), 1 if past else g.size()
+    query, key, value = (g.like((1, length, n * width), np.float32) for n in (heads, shared, shared))
+    caches = [g.input(g.numbers((1, shared, past, width), np.float32)) for _ in range(2)]
+    lengths = g.input(np.int32([past + length - 1])), g.constant(past + length, np.int32)
+    op = "com.microsoft.GroupQueryAttention"
+    g.add(op, query, key, value, *caches, *lengths, num_heads=heads, kv_num_heads=shared, outputs=3)
 
 
 def fused_by_optimiser(g):
@@ -251,7 +201,24 @@ def fused_by_optimiser(g):
 
 
 MOVES = [
-    *(convolution, convolution, transposed_convolution, pooling, pooling, channel_norm, layer_norm, resize),
-    *(grid_sample, blocks, recurrent, fourier, attention, rotary, fake_quantize, quantized_layer),
-    *(integer_product, integer_convolution, four_bit_product, fused_by_optimiser),
+    *(
+        convolution,
+        wide_convolution,
+        transposed_convolution,
+        pooling,
+        pooling,
+        channel_norm,
+        layer_norm,
+        resize,
+    ),
+    *(
+        grid_sample,
+        blocks,
+        recurrent,
+        fourier,
+        attention,
+        rotary,
+        grouped_query_attention,
+        fused_by_optimiser,
+    ),
 ]

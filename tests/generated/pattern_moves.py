@@ -2,7 +2,15 @@
 
 import numpy as np
 
-from generated.layer_moves import SINGLE, convolution, transposed_convolution
+from generated.layer_moves import (
+    SINGLE,
+    channel_norm,
+    convolution,
+    pooling,
+    resize,
+    transposed_convolution,
+    wide_convolution,
+)
 from generated.tensor_moves import matmul
 
 
@@ -49,9 +57,14 @@ def written_attention(g):
     batch, heads, width = g.one_of(1, 2), g.one_of(2, 1, 3), g.one_of(4, 1, 16, 17)
     length = g.size()
     keys = g.one_of(length, g.size())
+    source = g.like((batch, length, g.one_of(9, 33)), np.float32) if g.sometimes() else None
 
     def split_heads(count, perm):
-        x = g.like((batch, count, heads * width), np.float32)
+        if source and count == length:
+            x = g.add("MatMul", source, g.weight((source.shape[2], heads * width), np.float32))
+            x = either_order(g, "Add", x, g.weight([heads * width], np.float32)) if g.sometimes() else x
+        else:
+            x = g.like((batch, count, heads * width), np.float32)
         return g.add(
             "Transpose", g.add("Reshape", x, [0, 0, heads, width], rounds=False), perm=perm, rounds=False
         )
@@ -76,7 +89,7 @@ def written_attention(g):
 
 
 def layer_with_epilogue(g):
-    layer = g.one_of(convolution, matmul, convolution, transposed_convolution)
+    layer = g.one_of(convolution, matmul, matmul, wide_convolution, transposed_convolution)
     layer(g)
     y = g.results[-1]
     channels = y.shape[-1:] if layer is matmul else (y.shape[1], *[1] * (y.rank - 2))
@@ -89,6 +102,21 @@ def layer_with_epilogue(g):
             y = either_order(g, "Add", y, g.like(y.shape, y.dtype))
         else:
             y = written_activation(g, y) if step == "written" else g.add(step, y)
+
+
+def convolutional_region(g):
+    """Layers that can all keep their channels last."""
+    y = convolution(g)
+    for _ in range(g.integer(1, 4)):
+        step = g.one_of(pooling, channel_norm, resize, convolution, "join", "gate")
+        if step == "join":
+            joined = g.add("Concat", y, g.add("Relu", y, rounds=False), axis=1, rounds=False)
+            g.add("Conv", joined, g.weight((g.integer(1, 4), joined.shape[1], *[1] * (y.rank - 2)), y.dtype))
+        elif step == "gate":
+            either_order(g, "Mul", y, g.add("Sigmoid", g.add("GlobalAveragePool", y)))
+        else:
+            step(g)
+        y = g.results[-1]
 
 
 def expanded_mask(g):
@@ -104,5 +132,6 @@ MOVES = [
     written_attention,
     layer_with_epilogue,
     layer_with_epilogue,
+    convolutional_region,
     expanded_mask,
 ]

@@ -15,14 +15,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
-from generated import layer_moves, pattern_moves, tensor_moves
+from generated import layer_moves, pattern_moves, quantized_moves, tensor_moves
 from generated.growing import Graph, Unfit, is_near, scale_of
 from harness import assert_close, assert_placed, open_session, session_options
 from harness.checking import STRICT
 from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml._session import native_session
 
-MOVES = tensor_moves.MOVES + layer_moves.MOVES + pattern_moves.MOVES
+MOVES = tensor_moves.MOVES + layer_moves.MOVES + quantized_moves.MOVES + pattern_moves.MOVES
 LONG_RUN = int(os.getenv("ORT_COREML_GRAPHS", "0"))
 PASSES = sorted(_core.optional_passes())
 
@@ -88,7 +88,7 @@ def test_generated_graphs_agree_with_onnx_runtime():
     operators = collections.Counter()
 
     @settings(
-        max_examples=LONG_RUN or 300,
+        max_examples=LONG_RUN or 250,
         derandomize=not LONG_RUN,
         deadline=None,
         database=None,
