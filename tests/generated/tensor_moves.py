@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import helper
 
-from generated.growing import ANY, FLOATS, MAX_RANK, NUMBERS, WIDE, Unfit
+from generated.growing import ANY, FLOATS, MAX_RANK, NUMBERS, WIDE, Unfit, scale_of
 
 INTEGERS = NUMBERS[2:]
 RANKED = (1, MAX_RANK)
@@ -254,6 +254,9 @@ def reduction(g):
 def ranking(g):
     x = g.tensor(WIDE, RANKED, empty=False)
     axis = g.axis(x.rank)
+    gaps = np.diff(np.sort(x.array, axis), axis=axis)
+    if (x.shadows[0] != x.array).any() and (gaps < 1e-5 * scale_of(x.array)).any():
+        raise Unfit  # two shadows do not reveal every near tie
     if g.sometimes():
         g.add(
             "TopK",
