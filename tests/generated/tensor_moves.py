@@ -100,6 +100,8 @@ def cast(g):
     x, to = g.tensor(ANY), g.one_of(*ANY)
     if x.dtype in FLOATS and to in (np.int8, np.uint8) and not ((x.array >= 0) & (x.array < 127)).all():
         raise Unfit  # it is undefined out of range
+    if to is np.bool_ and ((x.shadows[0] != x.array) & (abs(x.array.astype(float)) < 1e-4)).any():
+        raise Unfit  # both shadows of a computed 0 are true, whatever it is itself
     g.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(to)), rounds=to is np.float16)
 
 
