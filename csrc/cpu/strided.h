@@ -27,7 +27,9 @@ class Odometer {
   }
   const Ints& index() const { return index_; }
   void advance() {
-    for (size_t axis = index_.size(); axis-- > 0 && ++index_[axis] == sizes_[axis];) index_[axis] = 0;
+    for (size_t axis = index_.size(); axis-- > 0; index_[axis] = 0) {
+      if (++index_[axis] < sizes_[axis]) return;
+    }
   }
 
  private:

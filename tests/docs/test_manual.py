@@ -67,3 +67,8 @@ def test_links_lead_to_files(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_every_optional_pass_is_described():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    assert [name for name in coreml._core.optional_passes() if f"`{name}`" not in page] == []
