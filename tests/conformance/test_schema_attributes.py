@@ -27,6 +27,8 @@ VALUES = {
     ("GRU", "activations"): ["Sigmoid", "Tanh"],
     ("LSTM", "activations"): ["Sigmoid", "Tanh", "Tanh"],
 }
+# Where the fewest inputs that the schema allows do not make a node.
+INPUT_COUNTS = {"QLinearConcat": 5}
 # Tensors have examples in the builders' own tests, and Core ML has no strings.
 UNTESTED = {"Constant", "ConstantOfShape"}
 
@@ -74,7 +76,7 @@ def test_every_attribute_is_read_or_ignored_on_purpose(name):
             schema.domain,
             schema.name,
             schema.since_version,
-            types_of(schema.inputs, schema.min_input),
+            types_of(schema.inputs, INPUT_COUNTS.get(schema.name, schema.min_input)),
             types_of(schema.outputs, max(schema.min_output, 1)),
         )
         for given in [usual, *(usual | {key: values[key]} for key in values.keys() - usual.keys())]:
