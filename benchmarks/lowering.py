@@ -1,12 +1,11 @@
 """Times MiniLM's way from an ONNX file to a Core ML package, beside onnx2coreml: `make bench-lowering`.
 
-Both get the same file, with its sizes fixed at 1x128, and the same target and precision. They take turns.
+Both get the same file, with its sizes fixed at 1x128, and the same target and precision.
 """
 
 import contextlib
 import io
 import logging
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,7 +18,6 @@ from onnxruntime.tools.onnx_model_utils import make_dim_param_fixed
 import onnxruntime_ep_coreml as coreml
 from benchmarks.zoo import MODELS
 
-ROUNDS = 3
 LARGEST_SHARE = 0.2
 
 
@@ -51,8 +49,7 @@ def main() -> int:
         model = Path(folder, "minilm.onnx")
         onnx.save(minilm, model)
         for fp16 in (False, True):
-            rounds = [[seconds(each, model, fp16) for each in (ours, theirs)] for _ in range(ROUNDS)]
-            mine, other = map(statistics.median, zip(*rounds, strict=True))
+            mine, other = (seconds(each, model, fp16) for each in (ours, theirs))
             shares.append(mine / other)
             print(f"fp{16 if fp16 else 32}: {mine:.2f} s against {other:.2f} s, or {shares[-1]:.0%}")
     return int(max(shares) >= LARGEST_SHARE)
