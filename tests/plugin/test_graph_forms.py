@@ -96,3 +96,20 @@ def test_a_classical_model_stays_whole(check):
 def test_nodes_may_come_in_any_order(check):
     model = make_model("(float[2] x) => (float[2] y) { y = Add(a, b) b = Exp(a) a = Neg(x) }")
     check(model)
+
+
+def test_a_partition_that_nothing_reads(check):
+    check(
+        "(float[4,4] x) => (float[4,4] y) { y = com.microsoft.Inverse(x)  unread = MatMul(y, y) }",
+        left=["Inverse"],
+    )
+
+
+def test_an_operator_that_the_runtime_expands_is_offered_again(check):
+    check(
+        """(float[N,4] x, int64[N] labels) => (float y) {
+            h = MatMul(x, w)  y = SoftmaxCrossEntropyLoss(h, labels) }""",
+        {"labels": [0, 3, 2]},
+        initializers={"w": np.eye(4, dtype=np.float32)},
+        partitions=None,
+    )
