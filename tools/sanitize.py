@@ -22,6 +22,7 @@ def inherited(name: str) -> str:
 
 def build(folder: Path, flags: str, target: str, **settings: object) -> None:
     settings |= {name: inherited(name) for name in INHERITED}
+    settings["COREML_EP_PYTHON"] = "ON"  # without it, the library hides its C++ symbols
     settings["CMAKE_CXX_FLAGS"] = f"-O1 -g1 -fno-omit-frame-pointer {flags}"
     definitions = [f"-D{name}={value}" for name, value in settings.items()]
     subprocess.run(["cmake", "-S", ".", "-B", folder, "-G", "Ninja", *definitions], check=True)
@@ -39,7 +40,7 @@ def check_addresses(arguments: list[str]) -> int:
     package = folder / "python" / "onnxruntime_ep_coreml"
     # pybind11 casts between classes in ways that the vptr check cannot follow across libraries.
     flags = "-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
-    build(folder, flags, "_core", COREML_EP_PYTHON="ON", CMAKE_LIBRARY_OUTPUT_DIRECTORY=package)
+    build(folder, flags, "_core", CMAKE_LIBRARY_OUTPUT_DIRECTORY=package)
     sources = Path("python", package.name)
     shutil.copytree(
         sources, package, ignore=shutil.ignore_patterns("*.so", "__pycache__"), dirs_exist_ok=True
