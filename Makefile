@@ -33,7 +33,7 @@ lint: $(VENV)/.with-lint build
 	$(BIN)/python tools/tidy.py
 
 zoo: $(VENV)/.with-test $(TORCH_VENV)/.ready build
-	$(BIN)/pytest -m "not slow" tests/models tests/xnnpack
+	$(BIN)/pytest -m "not slow" tests/models tests/xnnpack tests/coreml/package/test_value_inference.py
 
 # OpenVINO comes without its dependencies, one of which sends telemetry.
 bench: $(VENV)/.with-bench $(TORCH_VENV)/.ready build
