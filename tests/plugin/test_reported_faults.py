@@ -116,10 +116,12 @@ def test_a_scalar_index_drops_its_axis(whole, shape, axis, index):
 def test_branches_in_a_loop_read_two_scopes_up(whole):
     whole(
         """(float[N,5] x) => (float[N,5] y) {
-            y = Loop(turns, go, x) <body = g (int64 i, bool on, float[N,5] h) => (bool still, float[N,5] next) {
+            y = Loop(turns, go, x) <body = g (int64 i, bool on, float[N,5] h)
+                => (bool still, float[N,5] next) {
                 still = Identity(on)  early = Less(i, half)
                 next = If(early) <then_branch = t () => (float[N,5] p) { p = Gemm(h, a, x) },
-                                  else_branch = e () => (float[N,5] q) { m = MatMul(h, b)  q = Sin(m) }> }> }""",
+                                  else_branch = e () => (float[N,5] q) { m = MatMul(h, b)  q = Sin(m) }>
+            }> }""",
         [{"x": normal(rows, 5)} for rows in (2, 1)],
         partitions=2,
         left=["Loop", "If", "Less", "Identity"],
@@ -180,7 +182,8 @@ def test_padding_from_the_image_between_convolutions(whole, mode):
 def test_windows_through_a_rank_above_five(whole, cut, order):
     whole(
         f"""(float[2,6,8,3] x) => (float[36,8] y) {{
-            c = Reshape(x, cut)  t = Transpose<perm = {order}>(c)  r = Reshape(t, rows)  y = MatMul(r, w) }}""",
+            c = Reshape(x, cut)  t = Transpose<perm = {order}>(c)  r = Reshape(t, rows)
+            y = MatMul(r, w) }}""",
         cut=np.int64(cut),
         rows=np.int64([-1, 8]),
         w=normal(8, 8),
@@ -239,7 +242,8 @@ def test_a_rank_that_changes_with_the_input(whole):
 def test_names_that_are_not_identifiers_or_differ_only_in_punctuation(whole):
     whole("""(float[3] "a.b", float[3] "a/b", float[3] "a_b", float[3] "../名 前")
         => (float[3] "0", float[3] "x:0", float[3] "x_0") {
-        "func" = Sub("a.b", "a/b")  "0" = Mul("func", "a_b")  "x:0" = Sub("0", "../名 前")  "x_0" = Exp("0") }""")
+        "func" = Sub("a.b", "a/b")  "0" = Mul("func", "a_b")  "x:0" = Sub("0", "../名 前")
+        "x_0" = Exp("0") }""")
 
 
 def test_one_session_serves_any_batch_and_length(whole):
@@ -249,7 +253,8 @@ def test_one_session_serves_any_batch_and_length(whole):
             by_head = Concat<axis = 0>(lead, heads)  h = Reshape(n, by_head)
             scores = Einsum<equation = "bshd,bthd->bhst">(h, h)  p = Softmax(scores)
             mixed = Einsum<equation = "bhst,bthd->bshd">(p, h)  size = Shape(n)  m = Reshape(mixed, size)
-            wide = Expand(real, size)  counted = Mul(m, wide)  y = ReduceMean<axes = [1], keepdims = 0>(counted) }""",
+            wide = Expand(real, size)  counted = Mul(m, wide)
+            y = ReduceMean<axes = [1], keepdims = 0>(counted) }""",
         [{"ids": np.arange(b * s).reshape(b, s)} for b, s in [(1, 5), (4, 5), (2, 13)]],
         table=normal(30, 6),
         gain=normal(6),
