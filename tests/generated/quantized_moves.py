@@ -85,8 +85,10 @@ def integer_convolution(g):
     weight = g.constant(g.numbers((group * width, x.shape[1] // group, *attributes["kernel_shape"]), np.int8))
     attributes |= {"group": group, "rounds": False}
     if g.sometimes():
-        parameters = [*quantisation(g, np.int8), *quantisation(g, np.uint8)]
-        g.add("QLinearConv", a, scale, zero, weight, *parameters, **attributes)
+        # Core ML convolves in fp32, where a tie may go either way. Sevenths have none.
+        parameters = quantisation(g, np.int8)
+        result = g.constant(scale.array * parameters[0].array * 7, np.float32), zero
+        g.add("QLinearConv", a, scale, zero, weight, *parameters, *result, **attributes)
     else:
         g.add("ConvInteger", a, weight, zero, **attributes)
 

@@ -47,8 +47,9 @@ def arithmetic(g):
 def division(g):
     x = g.tensor(NUMBERS, special=True)
     y = partner(g, x)
-    if not y.array.all():  # the sign of a computed zero is free
-        y = g.given(np.where(y.array == 0, x.dtype(3), y.array))
+    tiny = abs(y.array.astype(float)) < 1e-4  # a computed zero may have either sign, or miss 0
+    if tiny.any():
+        y = g.given(np.where(tiny, x.dtype(3), y.array))
     if g.sometimes(4) and np.isfinite(x.array).all():
         g.add("Mod", x, y, fmod=1 if x.dtype in FLOATS else g.one_of(0, 1), rounds=False)
     else:
