@@ -179,7 +179,10 @@ Emitter reverse_sequence(Node& node) {
     if (x.rank() < 2 || in[1].shape() != Shape{x.dim(batch_axis)}) {
       fail("lengths of shape ", in[1].shape(), " do not fit ", x.shape());
     }
-    const Value lengths = mil::along_axis(in[1], batch_axis, 2);
+    // Looking a length up catches one that is too long. A negative one is moved beyond the table's start.
+    const auto choices = x.dim(time_axis) + 1;
+    const Value given = mil::select(mil::less(in[1], mil::like(in[1], 0)), in[1] - b.integer(choices), in[1]);
+    const Value lengths = mil::along_axis(checked_offsets(given, choices, 1), batch_axis, 2);
     const Value time = mil::along_axis(mil::arange(b, x.dim(time_axis), DType::int64), time_axis, 2);
     const Value source = mil::select(mil::less(time, lengths), lengths - 1.0 - time, time);
     const Value batch = mil::along_axis(mil::arange(b, x.dim(batch_axis), DType::int64), batch_axis, 2);

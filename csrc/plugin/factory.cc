@@ -29,7 +29,7 @@ constexpr OrtEpFactory make_factory() {
   factory.CreateEp = [](OrtEpFactory*, const OrtHardwareDevice* const*, const OrtKeyValuePairs* const*,
                         size_t, const OrtSessionOptions* options, const OrtLogger* logger,
                         OrtEp** provider) noexcept {
-    return guarded([&] { *provider = new Provider(options, logger); });
+    return guarded([&] { *provider = std::make_unique<Provider>(options, logger).release(); });
   };
   factory.ReleaseEp = [](OrtEpFactory*, OrtEp* provider) noexcept {
     delete static_cast<Provider*>(provider);

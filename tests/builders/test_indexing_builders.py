@@ -70,6 +70,15 @@ def test_reverse_sequence(check_node, time_axis):
     )
 
 
+@pytest.mark.parametrize("length", [-1, 5])
+def test_reverse_sequence_refuses_an_impossible_length(backend, length):
+    model = "(float[4,1] x, int64[1] n) => (float[4,1] y) { y = ReverseSequence(x, n) }"
+    session = open_session(model, Backend=backend)
+    assert_placed(session)
+    with pytest.raises(Exception, match="y.*out of range"):
+        session.run(None, {"x": np.ones((4, 1), np.float32), "n": np.int64([length])})
+
+
 @pytest.mark.parametrize(
     "node",
     ["Gather<axis = 1>(x, i)", "GatherElements<axis = 1>(x, i)", "GatherND(x, i)", "ScatterND(x, i, u)"],
