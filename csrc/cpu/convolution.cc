@@ -64,10 +64,7 @@ class Direct {
               .c_stride = outputs_,
               .fold = fold_,
               .streamed = true};
-    if (!pointwise_) {
-      gemm.runs = find_runs(call.in(kInput), block);
-      gemm.taps = runs_;
-    }
+    if (!pointwise_) find_runs(call.in(kInput), block, gemm);
     if (groups_ == 1) gemm.next_input = input_after(call.in(kInput), block);
     for (int64_t g = groups.begin; g < groups.end; ++g) {
       gemm.run_offset = g * (inputs_ / groups_);
@@ -92,8 +89,8 @@ class Direct {
     return {source(block.row + block.rows), source(block.row + 2 * block.rows)};
   }
 
-  // The table for Gemm::runs, in this thread's scratch.
-  const float* const* find_runs(const float* x, const Block& block) const {
+  // Makes the table for Gemm::runs, in this thread's scratch.
+  void find_runs(const float* x, const Block& block, Gemm& gemm) const {
     const int64_t length = span_ * inputs_, entries = runs_ * block.rows, across = w_.width.kernel / span_;
     auto** table = reinterpret_cast<const float**>(thread_scratch(entries * sizeof(float*), 0));
     auto* zeros =
@@ -113,7 +110,9 @@ class Direct {
       });
       done += positions.size();
     }
-    return table;
+    gemm.runs = table;
+    gemm.taps = runs_;
+    if (length >= kShortRun) gemm.padding = zeros;
   }
 
   // Enters the run that starts at `tap` for some positions of a line. One that is partly padding is copied.

@@ -158,7 +158,11 @@ void multiply(const Gemm& g, const Block& block) {
   const int64_t share =
       next_input.empty() ? 0 : std::ssize(next_input) / ceil_div(block.columns, kernel.panel);
 
-  PanelProduct p{.rows = block.rows, .a_stride = g.a_stride, .runs_stride = g.m, .c_stride = g.c_stride};
+  PanelProduct p{.rows = block.rows,
+                 .a_stride = g.a_stride,
+                 .runs_stride = g.m,
+                 .padding = g.padding,
+                 .c_stride = g.c_stride};
   for (Slice slice = slices.at(0, 0), next; slice.taps > 0; slice = next) {
     next = slices.after(slice);
     const bool first = slices.start(slice) == 0, last = next.taps == 0;

@@ -66,6 +66,7 @@ struct Gemm {
   // runs[t * m + i] + run_offset.
   const float* const* runs = nullptr;
   int64_t taps = 1, run_offset = 0;
+  const float* padding = nullptr;  // the entry of `runs` that stands for zeros, which need not be multiplied
   int64_t b_stride = 0;   // if not 0, b is not packed but has this row stride, and n fills whole vectors
   int64_t fold = 1;       // see narrow.h
   bool streamed = false;  // b is probably not in this core's cache, so it is fetched ahead of its use

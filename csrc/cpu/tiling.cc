@@ -2,6 +2,7 @@
 
 #include "cpu/channels_last.h"
 #include "cpu/isa.h"
+#include "cpu/kernels/gemm.h"
 #include "cpu/narrow.h"
 
 namespace coreml_ep::cpu {
@@ -23,6 +24,17 @@ std::span<const TileTransforms> transforms_for(const Window& w) {
   return {};
 }
 
+// The pairs of a position and a tap that a direct product multiplies. It skips padding, but for up to
+// `slack` positions that share a tile with others.
+int64_t multiplied(const WindowAxis& axis, int64_t slack) {
+  int64_t pairs = 0;
+  for (int64_t tap = 0; tap < axis.kernel; ++tap) {
+    const int64_t inside = axis.positions_inside(tap).size();
+    if (inside > 0) pairs += std::min(inside + slack, axis.out);
+  }
+  return pairs;
+}
+
 }  // namespace
 
 std::optional<Tiling> best_tiling(const Op& op) {
@@ -35,7 +47,8 @@ std::optional<Tiling> best_tiling(const Op& op) {
   const int64_t images = op[kInput].dim(0), fold = fold_for(inputs, outputs),
                 product = folded_size(inputs, outputs, fold);
 
-  int64_t least = images * w.out_count() * w.taps() * product * 7 / 8;
+  const int64_t pairs = multiplied(w.height, 0) * multiplied(w.width, kernels<GemmKernels>().tile_rows / 2);
+  int64_t least = images * w.depth.out * pairs * product * 7 / 8;
   std::optional<Tiling> best;
   bool may_keep = square;
   for (const TileTransforms& transforms : transforms_for(w)) {

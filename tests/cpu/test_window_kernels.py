@@ -131,6 +131,13 @@ def test_convolution_shapes(check, x, w, attributes):
     check_convolution(check, x, w, **attributes)
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize(("side", "dilation"), [(24, 12), (24, 24), (33, 18), (13, 36), (1, 1), (2, 1)])
+def test_taps_that_lie_over_padding(check, side, dilation, groups):
+    window = {"dilations": [dilation] * 2, "pads": [dilation] * 4, "group": groups}
+    check_convolution(check, [2, 200, side, side], [72, 200 // groups, 3, 3], then="Relu(c)", **window)
+
+
 @pytest.mark.parametrize("outputs", [1, 2, 3, 4, 6, 8, 12, 17, 24])
 def test_few_output_channels(check, outputs):
     check_convolution(check, [1, 48, 23, 21], [outputs, 48, 3, 3], then="Relu(c)", pads=[1] * 4)
@@ -171,6 +178,6 @@ def test_any_pool(check, seed):
         if seed % 3 == 0
         else node("AveragePool", "c", window | {"count_include_pad": seed % 3 - 1})
     )
-    x = [2, int(rng.integers(1, 40 if seed % 2 else 8)), *spatial]
+    x = [2, int(rng.integers(1, 150 if seed % 2 else 8)), *spatial]
     check_convolution(check, x, [x[1], x[1], *[1] * len(kernel)], then=pool)
     check(f"(float[{sizes(x)}] c) => (float[{sizes('?' * len(x))}] y) {{ y = {pool} }}", backends=CPU)

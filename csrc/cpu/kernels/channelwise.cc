@@ -141,13 +141,25 @@ HWY_INLINE void pool(const WindowLine w, float start, const Combine& combine, co
     const int64_t first = position * w.stride - w.pad;
     const int64_t begin = HWY_MAX(first, 0), end = HWY_MAX(HWY_MIN(first + w.kernel, w.width), begin);
     const Vec scale = splat(factor((end - begin) * w.source_count));
-    for_vectors(w.channels, [&](int64_t channel, int64_t count) COREML_EP_INLINE {
-      Vec result = splat(start);
+    const auto pool_vectors = [&]<int kVectors>(int64_t channel, int64_t count) COREML_EP_INLINE {
+      Vec results[kVectors];
+      unroll<kVectors>([&](int v) COREML_EP_INLINE { results[v] = splat(start); });
       for (int64_t line = 0; line < w.source_count; ++line) {
-        const float* x = w.sources[line].x + channel;
-        for (int64_t i = begin; i < end; ++i) result = combine(result, load(x + i * w.channels, count));
+        for (int64_t i = begin; i < end; ++i) {
+          const float* x = w.sources[line].x + i * w.channels + channel;
+          unroll<kVectors>(
+              [&](int v) COREML_EP_INLINE { results[v] = combine(results[v], load(x + v * kLanes, count)); });
+        }
       }
-      store(result * scale, w.out + position * w.channels + channel, count);
+      float* out = w.out + position * w.channels + channel;
+      unroll<kVectors>([&](int v) COREML_EP_INLINE { store(results[v] * scale, out + v * kLanes, count); });
+    };
+    // Four vectors at a time hide the latency of combining.
+    int64_t channel = 0;
+    for (; channel + 4 * kLanes <= w.channels; channel += 4 * kLanes)
+      pool_vectors.template operator()<4>(channel, kLanes);
+    for_vectors(w.channels - channel, [&](int64_t i, int64_t count) COREML_EP_INLINE {
+      pool_vectors.template operator()<1>(channel + i, count);
     });
   }
 }

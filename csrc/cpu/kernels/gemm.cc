@@ -68,6 +68,14 @@ HWY_INLINE void fetch_rows(const float* from, int64_t stride) {
   }
 }
 
+template <int kRows>
+HWY_INLINE bool is_padding(const float* const* runs, const float* padding) {
+  for (int r = 0; r < kRows; ++r) {
+    if (runs[r] != padding) return false;
+  }
+  return true;
+}
+
 template <int kRows, int kVectors>
 HWY_NOINLINE void tile(const PanelProduct& p, int64_t row, Lookahead ahead) {
   constexpr int kWidth = kVectors * kLanes;
@@ -83,6 +91,10 @@ HWY_NOINLINE void tile(const PanelProduct& p, int64_t row, Lookahead ahead) {
   if (f.residual) fetch_rows<kRows, kWidth>(f.residual + later * p.residual_stride, p.residual_stride);
   const float* b = p.b;
   for (int64_t tap = 0; tap < p.taps; ++tap) {
+    if (p.padding && is_padding<kRows>(p.runs + tap * p.runs_stride + row, p.padding)) {
+      b += p.depth * p.b_stride;
+      continue;
+    }
     const float* rows[kRows];
     unroll<kRows>([&](int r) COREML_EP_INLINE {
       rows[r] = p.runs ? p.runs[tap * p.runs_stride + row + r] + p.run_offset : p.a + (row + r) * p.a_stride;

@@ -17,6 +17,7 @@ struct PanelProduct {
   int64_t a_stride;
   const float* const* runs;
   int64_t runs_stride, run_offset;
+  const float* padding;  // a run of zeros, as `runs` names it; a tile skips a tap that has no other
   int64_t taps, depth;
   const float* b;  // its rows are read in whole vectors
   int64_t b_stride;
