@@ -112,18 +112,33 @@ int64_t repeats(const std::vector<int32_t>& indices, const AxisChange& c) {
   return factor;
 }
 
+// The distance between the indices if they rise evenly, or else 0.
+int64_t spacing(const std::vector<int32_t>& indices) {
+  const int64_t step = indices.size() > 1 ? indices[1] - indices[0] : 1;
+  const auto uneven = [=](int32_t index, int32_t next) { return next - index != step; };
+  return step > 0 && std::ranges::adjacent_find(indices, uneven) == indices.end() ? step : 0;
+}
+
 Value resize_nearest(Builder& b, Value x, const Method& m, const std::vector<AxisChange>& changes) {
   Ints factors(std::max<int64_t>(x.rank(), 2), 1);  // from the last axis
   const bool is_image = x.rank() >= 3 && mil::is_float(x.dtype());
+  Ints begin(x.rank(), 0), stride(x.rank(), 1), end = x.shape();
+  std::vector<std::pair<int64_t, Value>> gathers;
   for (const AxisChange& c : changes) {
     const std::vector<int32_t> indices = nearest_indices(m, c);
     const int64_t factor = repeats(indices, c), from_last = x.rank() - 1 - c.axis;
     if (factor == 1 || (factor > 1 && is_image && from_last < 2)) {
       factors[from_last] = factor;
+    } else if (const int64_t step = spacing(indices)) {
+      begin[c.axis] = indices.front();
+      end[c.axis] = indices.back() + 1;
+      stride[c.axis] = step;
     } else {
-      x = mil::gather(x, b.constant({DType::int32, {c.to}}, indices.data()), c.axis);
+      gathers.emplace_back(c.axis, b.constant({DType::int32, {c.to}}, indices.data()));
     }
   }
+  x = mil::slice_by_index(x, begin, end, stride);
+  for (const auto& [axis, indices] : gathers) x = mil::gather(x, indices, axis);
   return factors[0] * factors[1] == 1 ? x : mil::upsample_nearest_neighbor(x, factors[1], factors[0]);
 }
 

@@ -27,6 +27,12 @@ def test_whole_factors_on_one_to_three_axes(check_node, mode, shape, scales):
     check_node("Resize", shape, None, scales, mode=mode)
 
 
+@pytest.mark.parametrize("sizes", [[2, 3, 4, 3], [2, 1, 1, 4], [2, 3, 6, 24], [2, 3, 5, 6]])
+@pytest.mark.parametrize("mapping", ["half_pixel", "asymmetric"])
+def test_nearest_shrinks_by_whole_factors(check_node, mapping, sizes):
+    check_node("Resize", (2, 3, 12, 12), None, None, sizes, coordinate_transformation_mode=mapping)
+
+
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 @pytest.mark.parametrize("exclude_outside", [0, 1])
 def test_antialias(check_node, mode, exclude_outside):
