@@ -85,7 +85,9 @@ void gather_elements(const Layout& layout, const Call& call, int64_t begin, int6
   for (int64_t row = begin, at = begin * inner; row < end;) {
     const int64_t outer = row / count;
     const T* table = call.in<T>(0) + outer * size * inner;
-    for (const int64_t last = std::min(end, (outer + 1) * count); row < last; ++row) {
+    const int64_t last = std::min(end, (outer + 1) * count);
+    for (; inner == 1 && row < last; ++row) out[row] = table[checked(indices[row], size)];
+    for (; row < last; ++row) {
       for (int64_t i = 0; i < inner; ++i, ++at) out[at] = table[checked(indices[at], size) * inner + i];
     }
   }

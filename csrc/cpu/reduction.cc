@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "cpu/isa.h"
+#include "cpu/kernels/movement.h"
 #include "cpu/kernels/reduction.h"
 #include "cpu/step.h"
 
@@ -13,6 +14,11 @@ namespace {
 using mil::AxisSplit;
 
 constexpr int64_t kColumns = 64;  // of a tensor's inner axes, in one task
+
+void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows,
+               int64_t columns) {
+  kernels<MovementKernels>().transpose[2](from, from_stride, to, to_stride, rows, columns);
+}
 
 // Calls body(outer index, first column, columns) for pieces of a tensor, on all threads.
 template <class Body>
@@ -25,6 +31,25 @@ void for_columns(const Threads& threads, const AxisSplit& split, int64_t cost, c
                          body(i / pieces, column, std::min(kColumns, split.inner - column));
                        }
                      });
+}
+
+// A row shorter than this costs more to combine across the lanes of a vector than to transpose.
+constexpr int64_t kShortRow = 16, kShortSoftmax = 32;
+
+bool has_short_rows(const AxisSplit& split, int64_t limit) {
+  return split.inner == 1 && split.size > 0 && split.size < limit && split.outer >= 16;
+}
+
+// Calls body(first row, rows, tile) for groups of rows, on all threads. The tile holds them as columns that
+// are kColumns apart.
+template <class Body>
+void for_turned_rows(const Threads& threads, const float* x, const AxisSplit& split, int64_t cost,
+                     const Body& body) {
+  for_columns(threads, {1, split.size, split.outer}, cost + 2, [&](int64_t, int64_t first, int64_t rows) {
+    alignas(64) float tile[kShortSoftmax * kColumns];
+    transpose(x + first * split.size, split.size, tile, kColumns, rows, split.size);
+    body(first, rows, tile);
+  });
 }
 
 template <class T>
@@ -53,6 +78,11 @@ void reduce_floats(Reduction kind, const AxisSplit& split, const void* from, voi
   const ReductionKernels& vector = kernels<ReductionKernels>();
   const auto* x = static_cast<const float*>(from);
   auto* out = static_cast<float*>(to);
+  if (has_short_rows(split, kShortRow)) {
+    return for_turned_rows(threads, x, split, 1, [&](int64_t first, int64_t rows, const float* tile) {
+      vector.reduce_columns(kind, tile, kColumns, out + first, split.size, rows);
+    });
+  }
   if (split.inner == 1) {
     return threads.for_ranges(split.outer, split.size + 32, [&](int64_t begin, int64_t end) {
       vector.reduce_rows(kind, x + begin * split.size, out + begin, end - begin, split.size);
@@ -102,6 +132,13 @@ Step softmax(const Op& op) {
   constexpr int64_t kCost = 10;
   const auto run = [split = mil::split_at(op[0].shape(), op.integer("axis"))](const Call& call) {
     const ReductionKernels& vector = kernels<ReductionKernels>();
+    if (has_short_rows(split, kShortSoftmax)) {
+      return for_turned_rows(
+          call.threads, call.in(0), split, kCost, [&](int64_t first, int64_t rows, float* tile) {
+            vector.softmax_columns(tile, tile, kColumns, split.size, rows);
+            transpose(tile, kColumns, call.out() + first * split.size, split.size, split.size, rows);
+          });
+    }
     if (split.inner == 1) {
       return call.threads.for_ranges(split.outer, (split.size + 32) * kCost, [&](int64_t begin, int64_t end) {
         vector.softmax_rows(call.in(0) + begin * split.size, call.out() + begin * split.size, end - begin,

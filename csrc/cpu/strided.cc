@@ -63,14 +63,13 @@ void merge_axes(Ints& sizes, std::span<Ints* const> strides, size_t min_rank) {
 
 void copy_matrix(size_t element_size, int64_t rows, int64_t columns, Matrix<const std::byte> from,
                  Matrix<std::byte> to) {
-  if (element_size == 4 && to.step == 1 && columns > 2) {
-    const auto* source = reinterpret_cast<const float*>(from.data);
-    auto* target = reinterpret_cast<float*>(to.data);
-    const MovementKernels& vector = kernels<MovementKernels>();
-    if (from.step == 0 || from.step == 1)
-      return vector.copy_rows(source, from.row_step, from.step, target, to.row_step, rows, columns);
-    if (from.row_step == 1) return vector.transpose(source, from.step, target, to.row_step, columns, rows);
+  const MovementKernels& vector = kernels<MovementKernels>();
+  if (element_size == 4 && to.step == 1 && columns > 2 && (from.step == 0 || from.step == 1)) {
+    return vector.copy_rows(reinterpret_cast<const float*>(from.data), from.row_step, from.step,
+                            reinterpret_cast<float*>(to.data), to.row_step, rows, columns);
   }
+  if (element_size <= 4 && to.step == 1 && from.row_step == 1 && from.step > 1 && rows > 1 && columns > 1)
+    return vector.transpose[element_size / 2](from.data, from.step, to.data, to.row_step, columns, rows);
   switch (element_size) {
     case 8:
       return copy_elements<uint64_t>(rows, columns, from, to);

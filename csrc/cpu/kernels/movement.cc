@@ -20,24 +20,61 @@ void copy_rows(const float* from, int64_t from_stride, int64_t step, float* to, 
   }
 }
 
-// An image's three colours would leave a square mostly empty.
-void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows,
-               int64_t columns) {
+// Two to four rows or columns, such as an image's colours, would leave a square mostly empty. These two take
+// such a matrix in whole vectors along its long side, and return how far they came.
+template <class T>
+int64_t interleave(const T* from, int64_t stride, T* to, int64_t ways, int64_t length) {
+  constexpr hn::ScalableTag<T> kTag;
+  constexpr int64_t kStep = hn::MaxLanes(kTag);
   int64_t i = 0;
-  if (rows == 3 && to_stride == 3) {
-    for (; i + kLanes <= columns; i += kLanes) {
-      hn::StoreInterleaved3(load(from + i), load(from + from_stride + i), load(from + 2 * from_stride + i),
-                            kF, to + 3 * i);
-    }
+  for (; i + kStep <= length; i += kStep, to += ways * kStep) {
+    const auto row = [&](int64_t r) { return hn::LoadU(kTag, from + r * stride + i); };
+    if (ways == 2) hn::StoreInterleaved2(row(0), row(1), kTag, to);
+    if (ways == 3) hn::StoreInterleaved3(row(0), row(1), row(2), kTag, to);
+    if (ways == 4) hn::StoreInterleaved4(row(0), row(1), row(2), row(3), kTag, to);
   }
-  transpose_matrix(from + i, from_stride, to + i * to_stride, to_stride, rows, columns - i);
+  return i;
+}
+
+template <class T>
+int64_t separate(const T* from, T* to, int64_t stride, int64_t ways, int64_t length) {
+  constexpr hn::ScalableTag<T> kTag;
+  constexpr int64_t kStep = hn::MaxLanes(kTag);
+  int64_t i = 0;
+  for (; i + kStep <= length; i += kStep, from += ways * kStep) {
+    auto a = hn::Zero(kTag), b = a, c = a, d = a;
+    if (ways == 2) hn::LoadInterleaved2(kTag, from, a, b);
+    if (ways == 3) hn::LoadInterleaved3(kTag, from, a, b, c);
+    if (ways == 4) hn::LoadInterleaved4(kTag, from, a, b, c, d);
+    hn::StoreU(a, kTag, to + i);
+    hn::StoreU(b, kTag, to + stride + i);
+    if (ways > 2) hn::StoreU(c, kTag, to + 2 * stride + i);
+    if (ways > 3) hn::StoreU(d, kTag, to + 3 * stride + i);
+  }
+  return i;
+}
+
+template <class T>
+void transpose(const void* source, int64_t from_stride, void* target, int64_t to_stride, int64_t rows,
+               int64_t columns) {
+  const auto* from = static_cast<const T*>(source);
+  auto* to = static_cast<T*>(target);
+  int64_t row = 0, column = 0;
+  if (rows == to_stride && rows >= 2 && rows <= 4) {
+    column = interleave(from, from_stride, to, rows, columns);
+  } else if (columns == from_stride && columns >= 2 && columns <= 4) {
+    row = separate(from, to, to_stride, columns, rows);
+  }
+  transpose_matrix(from + row * from_stride + column, from_stride, to + column * to_stride + row, to_stride,
+                   rows - row, columns - column);
 }
 
 }  // namespace
 
 template <>
 const MovementKernels& table_for<MovementKernels, kIsa>() {
-  static constexpr MovementKernels kTable{copy_rows, transpose};
+  static constexpr MovementKernels kTable{copy_rows,
+                                          {transpose<uint8_t>, transpose<uint16_t>, transpose<float>}};
   return kTable;
 }
 

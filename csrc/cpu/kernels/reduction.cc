@@ -1,6 +1,7 @@
 #include "cpu/kernels/reduction.h"
 
 #include "cpu/kernels/functions.h"
+#include "cpu/kernels/unroll.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -103,6 +104,25 @@ struct Peak : Max {
   static float across(Vec v) { return hn::ReduceMax(kF, v); }
 };
 
+void find_in_rows(bool least, const float* x, int32_t* out, int64_t rows, int64_t size) {
+  const Vec flip = splat(least ? -0.0F : 0.0F);
+  for (int64_t row = 0; row < rows; ++row, x += size) {
+    const auto number = [&](int64_t i, int64_t n) COREML_EP_INLINE {
+      const Vec value = hn::Xor(load(x + i, n), flip);
+      return hn::IfThenElse(hn::IsNaN(value), splat(-kInfinity), value);
+    };
+    const Vec peak = splat(fold_row<Peak>(size, number));
+    // The peak is in the row, so it is met before the zeros that fill the last vector.
+    out[row] = 0;
+    for (int64_t i = 0; i < size && !__builtin_isnan(x[0]); i += kLanes) {
+      const int64_t lane = hn::FindFirstTrue(kF, number(i, size - i) == peak);
+      if (lane < 0) continue;
+      out[row] = static_cast<int32_t>(i + lane);
+      break;
+    }
+  }
+}
+
 void softmax_rows(const float* x, float* out, int64_t rows, int64_t size) {
   for (int64_t row = 0; row < rows; ++row, x += size, out += size) {
     const Vec peak = splat(fold_row<Peak>(size, [&](int64_t i, int64_t n) { return load(x + i, n); }));
@@ -153,8 +173,8 @@ void normalise_rows(const Normalisation& how, const float* x, float* out, int64_
 
 template <>
 const ReductionKernels& table_for<ReductionKernels, kIsa>() {
-  static constexpr ReductionKernels kTable{reduce_rows, reduce_columns, softmax_rows, softmax_columns,
-                                           normalise_rows};
+  static constexpr ReductionKernels kTable{reduce_rows,  reduce_columns,  find_in_rows,
+                                           softmax_rows, softmax_columns, normalise_rows};
   return kTable;
 }
 

@@ -18,6 +18,8 @@ struct ReductionKernels {
   void (*reduce_rows)(Reduction kind, const float* x, float* out, int64_t rows, int64_t size);
   void (*reduce_columns)(Reduction kind, const float* x, int64_t stride, float* out, int64_t rows,
                          int64_t columns);
+  // Where each row's first largest or least element is. As in a plain search, only a leading NaN wins.
+  void (*find_in_rows)(bool least, const float* x, int32_t* out, int64_t rows, int64_t size);
   void (*softmax_rows)(const float* x, float* out, int64_t rows, int64_t size);
   void (*softmax_columns)(const float* x, float* out, int64_t stride, int64_t rows, int64_t columns);
   void (*normalise_rows)(const Normalisation& how, const float* x, float* out, int64_t rows, int64_t size);

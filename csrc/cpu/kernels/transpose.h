@@ -1,4 +1,4 @@
-// Transposing a matrix of floats in squares of one vector's width, held in registers.
+// Transposing a matrix in squares of one vector's width, held in registers.
 #pragma once
 
 #include "cpu/kernels/simd.h"
@@ -6,37 +6,52 @@
 namespace coreml_ep::cpu {
 namespace {
 
+// Elements smaller than a float take 16 bytes at a time, or a square would not fit the registers.
+template <class T>
+using SquareTag = hwy::If<sizeof(T) == sizeof(float), hn::ScalableTag<T>, hn::Full128<T>>;
+
 // Zipping the two halves of the list of rows, once for each bit of the lane count, transposes it.
-HWY_INLINE void transpose_square(const float* from, int64_t from_stride, float* to, int64_t to_stride,
-                                 int64_t rows, int64_t columns) {
-  Vec v[kLanes], zipped[kLanes];
+template <class T>
+HWY_INLINE void transpose_square(const T* from, int64_t from_stride, T* to, int64_t to_stride, int64_t rows,
+                                 int64_t columns) {
+  constexpr SquareTag<T> kTag;
+  constexpr int64_t kSide = hn::MaxLanes(kTag);
+  hn::Vec<SquareTag<T>> v[kSide], zipped[kSide];
 #pragma GCC unroll 16
-  for (int64_t i = 0; i < kLanes; ++i) v[i] = i < rows ? load(from + i * from_stride, columns) : splat(0);
+  for (int64_t i = 0; i < kSide; ++i) {
+    v[i] = i >= rows          ? hn::Zero(kTag)
+           : columns >= kSide ? hn::LoadU(kTag, from + i * from_stride)
+                              : hn::LoadN(kTag, from + i * from_stride, columns);
+  }
 #pragma GCC unroll 4
-  for (int64_t round = 1; round < kLanes; round *= 2) {
+  for (int64_t round = 1; round < kSide; round *= 2) {
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = hn::InterleaveWholeLower(kF, v[i], v[i + kLanes / 2]);
-      zipped[2 * i + 1] = hn::InterleaveWholeUpper(kF, v[i], v[i + kLanes / 2]);
+    for (int64_t i = 0; i < kSide / 2; ++i) {
+      zipped[2 * i] = hn::InterleaveWholeLower(kTag, v[i], v[i + kSide / 2]);
+      zipped[2 * i + 1] = hn::InterleaveWholeUpper(kTag, v[i], v[i + kSide / 2]);
     }
 #pragma GCC unroll 16
-    for (int64_t i = 0; i < kLanes; ++i) v[i] = zipped[i];
+    for (int64_t i = 0; i < kSide; ++i) v[i] = zipped[i];
   }
 #pragma GCC unroll 16
-  for (int64_t i = 0; i < kLanes; ++i) {
-    if (i < columns) store(v[i], to + i * to_stride, rows);
+  for (int64_t i = 0; i < kSide; ++i) {
+    if (i >= columns) break;
+    rows >= kSide ? hn::StoreU(v[i], kTag, to + i * to_stride)
+                  : hn::StoreN(v[i], kTag, to + i * to_stride, rows);
   }
 }
 
 // `rows` and `columns` are those of the source.
-HWY_MAYBE_UNUSED inline void transpose_matrix(const float* from, int64_t from_stride, float* to,
-                                              int64_t to_stride, int64_t rows, int64_t columns) {
-  for (int64_t column = 0; column < columns; column += kLanes) {
-    for (int64_t row = 0; row < rows; row += kLanes) {
-      const float* source = from + row * from_stride + column;
-      float* target = to + column * to_stride + row;
-      if (row + kLanes <= rows && column + kLanes <= columns) {
-        transpose_square(source, from_stride, target, to_stride, kLanes, kLanes);
+template <class T>
+void transpose_matrix(const T* from, int64_t from_stride, T* to, int64_t to_stride, int64_t rows,
+                      int64_t columns) {
+  constexpr int64_t kSide = hn::MaxLanes(SquareTag<T>());
+  for (int64_t column = 0; column < columns; column += kSide) {
+    for (int64_t row = 0; row < rows; row += kSide) {
+      const T* source = from + row * from_stride + column;
+      T* target = to + column * to_stride + row;
+      if (row + kSide <= rows && column + kSide <= columns) {
+        transpose_square(source, from_stride, target, to_stride, kSide, kSide);
       } else {
         transpose_square(source, from_stride, target, to_stride, rows - row, columns - column);
       }
