@@ -126,14 +126,14 @@ class Product {
     finish_.is_signed = result == DType::int8;
   }
 
-  const Multiplier& multiplier(bool small_weight) const {
+  const Multiplier& multiplier() const {
     if (x_dtype_ == DType::fp32) return bfloat16().multiplier;
     if (depthwise_) return table().depthwise;
-    return features().int8_dot ? dot_kernels().multiplier : small_weight ? table().small : table().exact;
+    return features().int8_dot ? dot_kernels().multiplier : table().plain;
   }
 
   // What turns x into the signedness that the multiplier takes.
-  uint8_t flip() const { return (x_dtype_ == DType::int8) == multiplier(false).signed_left ? 0 : 128; }
+  uint8_t flip() const { return (x_dtype_ == DType::int8) == multiplier().signed_left ? 0 : 128; }
 
   void copy_input(const Call& call, int32_t zero_point) const {
     patches_.pad(call.scratch, zero_point, call.threads, [&](int64_t first, int64_t count, std::byte* to) {
@@ -146,7 +146,7 @@ class Product {
     SumsFinish finish = finish_;
     if (x_dtype_ != DType::fp32) {
       const uint8_t zero = (call.inputs[kXZero] ? *call.in<uint8_t>(kXZero) : 0) ^ flip();
-      finish.zero_point = multiplier(false).signed_left ? static_cast<int8_t>(zero) : zero;
+      finish.zero_point = multiplier().signed_left ? static_cast<int8_t>(zero) : zero;
     }
     finish.alpha = call.in(kScale) && !scale_per_column_ ? *call.in(kScale) : 1;
     if (copy_bytes_ > 0) copy_input(call, finish.zero_point);
@@ -155,8 +155,8 @@ class Product {
                     {call.inputs[kWeightZero], zero_count_}, call.scratch + copy_bytes_, call.threads);
     }
     const NarrowWeight weight(layout_, weight_ ? weight_.get() : call.scratch + copy_bytes_);
-    const Operands operands{copy_bytes_ > 0 ? call.scratch : call.in<std::byte>(kX), weight,
-                            multiplier(weight.summary->is_small), finish};
+    const Operands operands{copy_bytes_ > 0 ? call.scratch : call.in<std::byte>(kX), weight, multiplier(),
+                            finish};
     const PanelBlocks blocks(layout_.groups, rows_, layout_.columns, layout_.column_bytes(),
                              call.threads.count());
     call.threads.for_each(blocks.count(), [&](int64_t i) { multiply(call, operands, blocks[i]); });
@@ -186,7 +186,7 @@ class Product {
                 .taps = layout_.runs,
                 .words = layout_.words(),
                 .sums = sums};
-    if (weight.summary->has_zeros) sum_rows(p, operands, block.rows, row_sums);
+    if (*weight.has_zeros) sum_rows(p, operands, block.rows, row_sums);
 
     const int64_t panel = table().panel, tiles = ceil_div(block.rows, operands.multiplier.tile_rows);
     const int64_t corner = block.group * out_group_step_ + block.row * finish_.stride;
@@ -203,6 +203,7 @@ class Product {
       f.scale = scale_per_column_ ? call.in(kScale) + in_result : nullptr;
       if (depthwise_) p.a = a + column;
       p.b = weight.panels + layout_.panel_offset(block.group, column);
+      p.order = weight.order + layout_.order_offset(block.group, column);
       // A single tile reads its panel once, so it looks ahead within it.
       p.upcoming = p.b + (tiles == 1 ? 4096 : panel * layout_.column_bytes());
       p.upcoming_step = ceil_div(4 * panel, tiles);
@@ -210,7 +211,7 @@ class Product {
         const int64_t at = corner + row * f.stride + column;
         f.rows = p.rows = std::min(kChunkRows, block.rows - row);
         p.row_offsets = row_offsets + row;
-        f.row_sums = weight.summary->has_zeros ? row_sums + row : nullptr;
+        f.row_sums = *weight.has_zeros ? row_sums + row : nullptr;
         f.addend = advanced(call.in<uint8_t>(kResidual), at * result_size_);
         f.residual = reinterpret_cast<const float*>(f.addend);
         f.out = call.out<std::byte>() + at * result_size_;

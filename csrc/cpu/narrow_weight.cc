@@ -1,6 +1,5 @@
 #include "cpu/narrow_weight.h"
 
-#include <atomic>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -49,26 +48,25 @@ void pack_depthwise(const NarrowLayout& layout, const uint8_t* data, DType dtype
   });
 }
 
-// Returns whether all weights are small.
-bool pack_panels(const NarrowLayout& layout, const uint8_t* data, DType dtype, const NarrowWeight& weight,
+bool is_ordered(const NarrowLayout& layout) { return layout.element_size == 1 && !features().int8_dot; }
+
+void pack_panels(const NarrowLayout& layout, const uint8_t* data, DType dtype, const NarrowWeight& weight,
                  const Threads& threads) {
   const int64_t panel = table().panel, panels = mil::ceil_div(layout.columns, panel);
-  std::atomic<bool> small = true;
   threads.for_ranges(layout.groups * panels, 2 * layout.depth() * panel, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const int64_t group = i / panels, first = i % panels * panel;
       const int64_t run_bytes = 4 * layout.words() * std::min(panel, layout.padded_columns() - first);
+      int32_t* order = writable(weight.order) + layout.order_offset(group, first);
       for (int64_t run = 0; run < layout.runs; ++run) {
-        const int32_t largest =
-            table().pack(data + (group * layout.runs + run) * layout.run * layout.columns + first,
-                         layout.columns, layout.run, std::min(panel, layout.columns - first), flip_of(dtype),
-                         writable(weight.panels) + layout.panel_offset(group, first) + run * run_bytes,
-                         writable(weight.column_sums) + group * layout.columns + first);
-        if (largest > kSmallWeight) small.store(false, std::memory_order_relaxed);
+        table().pack(data + (group * layout.runs + run) * layout.run * layout.columns + first, layout.columns,
+                     layout.run, std::min(panel, layout.columns - first), flip_of(dtype),
+                     writable(weight.panels) + layout.panel_offset(group, first) + run * run_bytes,
+                     writable(weight.column_sums) + group * layout.columns + first,
+                     is_ordered(layout) ? order + run * (layout.words() + 1) : nullptr);
       }
     }
   });
-  return small;
 }
 
 // Rounds to nearest, ties to even. NaN stays NaN.
@@ -85,28 +83,36 @@ void pack_bfloat16(const NarrowLayout& layout, const float* data, std::byte* out
 
 int64_t NarrowLayout::padded_columns() const { return mil::round_up(columns, table().lanes); }
 
+int64_t NarrowLayout::order_offset(int64_t group, int64_t column) const {
+  if (!is_ordered(*this)) return 0;
+  const int64_t panel = table().panel;
+  return (group * mil::ceil_div(columns, panel) + column / panel) * runs * (words() + 1);
+}
+
 size_t NarrowLayout::bytes() const {
-  return panel_offset(groups, 0) + 2 * groups * columns * sizeof(int32_t) + sizeof(NarrowWeight::Summary);
+  return panel_offset(groups, 0) + (2 * groups * columns + order_offset(groups, 0)) * sizeof(int32_t) +
+         sizeof(bool);
 }
 
 NarrowWeight::NarrowWeight(const NarrowLayout& layout, const std::byte* memory)
     : panels(memory),
       column_sums(reinterpret_cast<const int32_t*>(memory + layout.panel_offset(layout.groups, 0))),
       zeros(column_sums + layout.groups * layout.columns),
-      summary(reinterpret_cast<const Summary*>(zeros + layout.groups * layout.columns)) {}
+      order(zeros + layout.groups * layout.columns),
+      has_zeros(reinterpret_cast<const bool*>(order + layout.order_offset(layout.groups, 0))) {}
 
 void pack_integers(const NarrowLayout& layout, const uint8_t* data, DType dtype, const ZeroPoints& zeros,
                    std::byte* out, const Threads& threads) {
   const NarrowWeight weight(layout, out);
-  NarrowWeight::Summary& summary = *writable(weight.summary) = {};
+  bool& has_zeros = *writable(weight.has_zeros) = false;
   for (int64_t i = 0; i < layout.groups * layout.columns; ++i) {
     const auto zero = static_cast<int32_t>(element_of(zeros.data, dtype, i % zeros.count)) - flip_of(dtype);
     writable(weight.column_sums)[i] = 0;
     writable(weight.zeros)[i] = zero;
-    summary.has_zeros |= zero != 0 && layout.element_size == 1;
+    has_zeros |= zero != 0 && layout.element_size == 1;
   }
   if (layout.element_size == 1) {
-    summary.is_small = pack_panels(layout, data, dtype, weight, threads);
+    pack_panels(layout, data, dtype, weight, threads);
   } else {
     pack_depthwise(layout, data, dtype, weight);
   }

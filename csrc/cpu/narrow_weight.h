@@ -17,6 +17,8 @@ struct NarrowLayout {
   int64_t panel_offset(int64_t group, int64_t column) const {
     return (group * padded_columns() + column) * column_bytes();
   }
+  // Where PanelSums::order starts for the panel that holds a column. Only the plain multiplier has any.
+  int64_t order_offset(int64_t group, int64_t column) const;
   size_t bytes() const;  // of a NarrowWeight
 };
 
@@ -24,13 +26,10 @@ struct NarrowLayout {
 struct NarrowWeight {
   NarrowWeight(const NarrowLayout& layout, const std::byte* memory);
 
-  struct Summary {
-    bool is_small;   // no weight is beyond kSmallWeight
-    bool has_zeros;  // some zero point is not 0
-  };
   const std::byte* panels;
   const int32_t *column_sums, *zeros;  // [groups, columns]
-  const Summary* summary;
+  const int32_t* order;
+  const bool* has_zeros;  // some zero point is not 0
 };
 
 // 8-bit zero points: none, or `count` of them that repeat along the columns of all groups.

@@ -51,6 +51,17 @@ def test_extreme_products_do_not_saturate(check, weight):
     check(graph(feeds, "y = MatMulInteger(a, b)"), feeds, initializers={"b": b}, expected=[want], **CPU)
 
 
+@pytest.mark.parametrize("pair", [(127, 1), (127, 2), (-128, 0), (-128, -1), (127, -128), (100, 100)])
+@pytest.mark.parametrize("constant", [True, False])
+def test_a_few_large_weights_among_small_ones_do_not_saturate(check, pair, constant):
+    a, b = np.full((7, 2, 203), 255, np.uint8), integers(np.int8, 203, 150, bits=6)
+    for row, column in [(0, 0), (42, 17), (100, 149), (198, 64), (200, 63)]:
+        b[row : row + 2, column] = pair
+    feeds, constants = ({"a": a}, {"b": b}) if constant else ({"a": a, "b": b}, {})
+    model = graph(feeds, "y = MatMulInteger(a, b)")
+    check(model, feeds, initializers=constants, expected=[a.astype(np.int32) @ b], **CPU)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_integer_convolutions_are_exact(check, seed):
     choose = random.Random(seed).choice

@@ -25,8 +25,11 @@ struct ExactDot {
     return {hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs)), hn::ShiftRight<8>(pairs)};
   }
   static HWY_INLINE Words add(Words sum, const Split& x, const Split& y) {
-    return sum +
-           (hn::WidenMulPairwiseAdd(kWords, x.even, y.even) + hn::WidenMulPairwiseAdd(kWords, x.odd, y.odd));
+    sum += hn::WidenMulPairwiseAdd(kWords, x.even, y.even);
+#if HWY_ARCH_X86
+    asm("" : "+v"(sum.raw));  // or GCC holds both products at once, and spills a sum for it
+#endif
+    return sum + hn::WidenMulPairwiseAdd(kWords, x.odd, y.odd);
   }
 };
 

@@ -44,30 +44,42 @@ HWY_INLINE void for_tile(const Body& body) {
                     COREML_EP_INLINE { unroll<kVectors>([&](int v) COREML_EP_INLINE { body(r, v); }); });
 }
 
-template <class Dot, int kRows, int kVectors>
+// The `Quick` dot takes the words that PanelSums::order lists as small.
+template <class Dot, class Quick, int kRows, int kVectors>
 HWY_NOINLINE void sum_tile(PanelSums& p, int64_t row) {
+  constexpr int64_t kRowBytes = kVectors * kVectorBytes;
   Words sums[kRows][kVectors];
   const std::byte* rows[kRows];
   unroll<kRows>([&](int r) COREML_EP_INLINE { rows[r] = p.a + p.row_offsets[row + r]; });
   for_tile<kRows, kVectors>([&](int r, int v) COREML_EP_INLINE { sums[r][v] = hn::Zero(kWords); });
   const std::byte *b = p.b, *upcoming = p.upcoming;
   const int64_t step = p.upcoming_step;
+  const auto add_word = [&]<class How>(How, int64_t k, const std::byte* from) COREML_EP_INLINE {
+    __builtin_prefetch(upcoming, 0, 2);
+    upcoming += step;
+    decltype(How::right(sums[0][0])) weights[kVectors];
+    unroll<kVectors>([&](int v)
+                         COREML_EP_INLINE { weights[v] = How::right(load_words(from + v * kVectorBytes)); });
+    unroll<kRows>([&](int r) COREML_EP_INLINE {
+      const auto x = How::left(broadcast_word(rows[r] + k));
+      unroll<kVectors>([&](int v) COREML_EP_INLINE { sums[r][v] = How::add(sums[r][v], x, weights[v]); });
+    });
+  };
   int64_t tap = 0;
   do {
     int64_t k = p.tap_offsets[tap];
-    const int64_t end = k + 4 * p.words;
-    do {
-      __builtin_prefetch(upcoming, 0, 2);
-      decltype(Dot::right(sums[0][0])) weights[kVectors];
-      unroll<kVectors>([&](int v)
-                           COREML_EP_INLINE { weights[v] = Dot::right(load_words(b + v * kVectorBytes)); });
-      unroll<kRows>([&](int r) COREML_EP_INLINE {
-        const auto x = Dot::left(broadcast_word(rows[r] + k));
-        unroll<kVectors>([&](int v) COREML_EP_INLINE { sums[r][v] = Dot::add(sums[r][v], x, weights[v]); });
-      });
-      b += kVectors * kVectorBytes;
-      upcoming += step;
-    } while ((k += 4) != end);
+    if constexpr (hwy::IsSame<Dot, Quick>()) {
+      const int64_t end = k + 4 * p.words;
+      do {
+        add_word(Dot(), k, b);
+        b += kRowBytes;
+      } while ((k += 4) != end);
+    } else {
+      const int32_t *word = p.order + tap * (p.words + 1), *end = word + p.words, *large = word + *end;
+      for (; word != large; ++word) add_word(Quick(), k + 4 * int64_t{*word}, b + *word * kRowBytes);
+      for (; word != end; ++word) add_word(Dot(), k + 4 * int64_t{*word}, b + *word * kRowBytes);
+      b += p.words * kRowBytes;
+    }
   } while (++tap != p.taps);
   p.upcoming = upcoming;
   auto* out = static_cast<int32_t*>(p.sums) + row * kPanel;
@@ -75,13 +87,13 @@ HWY_NOINLINE void sum_tile(PanelSums& p, int64_t row) {
       [&](int r, int v) COREML_EP_INLINE { hn::Store(sums[r][v], kWords, out + r * kPanel + v * kLanes); });
 }
 
-template <class Dot>
+template <class Dot, class Quick = Dot>
 void sum_panel(PanelSums& p) {
   with_vectors(p.columns, [&]<int kVectors>() {
     // A narrow panel needs more rows to hide the instruction's latency.
     constexpr int kMost = 2 * kVectors <= kPanelVectors ? 8 : Dot::kRows;
     for (int64_t row = 0; row < p.rows; row += kMost) {
-      with_count<kMost>(p.rows - row, [&]<int kRows>() { sum_tile<Dot, kRows, kVectors>(p, row); });
+      with_count<kMost>(p.rows - row, [&]<int kRows>() { sum_tile<Dot, Quick, kRows, kVectors>(p, row); });
     }
   });
 }

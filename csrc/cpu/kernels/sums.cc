@@ -114,27 +114,33 @@ void finish(const SumsFinish& f) {
   with_vectors(f.columns, [&]<int kVectors>() { finish_rows<kKind, kVectors>(f); });
 }
 
-int32_t pack(const uint8_t* b, int64_t stride, int64_t depth, int64_t columns, uint8_t flip, std::byte* out,
-             int32_t* column_sums) {
-  Words largest = hn::Zero(kWords);
-  for (int64_t k = 0; k < depth; k += 4) {
+void pack(const uint8_t* b, int64_t stride, int64_t depth, int64_t columns, uint8_t flip, std::byte* out,
+          int32_t* column_sums, int32_t* order) {
+  // A product with a uint8 always fits an int16. So does the sum of two, unless their weights add up to more.
+  constexpr int32_t kSmallPair = INT16_MAX / UINT8_MAX;
+  const int64_t words = (depth + 3) / 4;
+  int32_t small = 0;
+  for (int64_t k = 0, last = words; k < depth; k += 4) {
+    Words largest = hn::Zero(kWords);
     for_vectors(columns, [&](int64_t n, int64_t count) COREML_EP_INLINE {
-      Words word = hn::Zero(kWords), sum = load_words(column_sums + n, count);
+      Words word = hn::Zero(kWords), pairs[2] = {word, word};
       unroll<4>([&](int i) COREML_EP_INLINE {
         if (k + i >= depth) return;
         const Words raw = load_bytes<uint8_t>(b + (k + i) * stride + n, count);
         const Words byte = hn::IfThenElseZero(hn::FirstN(kWords, count), hn::Xor(raw, hn::Set(kWords, flip)));
-        const Words value = hn::ShiftRight<24>(hn::ShiftLeft<24>(byte));
         word = hn::Or(word, hn::ShiftLeftSame(byte, 8 * i));
-        sum += value;
-        largest = hn::Max(largest, hn::Abs(value));
+        pairs[i / 2] += hn::ShiftRight<24>(hn::ShiftLeft<24>(byte));
       });
-      store_words(sum, column_sums + n, count);
+      largest = hn::Max(largest, hn::Max(hn::Abs(pairs[0]), hn::Abs(pairs[1])));
+      store_words(load_words(column_sums + n, count) + pairs[0] + pairs[1], column_sums + n, count);
       store_words(word, out);
       out += kVectorBytes;
     });
+    if (!order) continue;
+    const bool is_small = hn::AllFalse(kWords, largest > hn::Set(kWords, kSmallPair));
+    order[is_small ? small++ : --last] = static_cast<int32_t>(k / 4);
   }
-  return hn::ReduceMax(kWords, largest);
+  if (order) order[words] = small;
 }
 
 void copy(const uint8_t* from, uint8_t flip, std::byte* to, int64_t count) {
@@ -155,8 +161,7 @@ const SumKernels& table_for<SumKernels, kIsa>() {
   static constexpr SumKernels kTable{
       kLanes,
       kPanel,
-      {sum_panel<ExactDot>, ExactDot::kRows, false},
-      {sum_panel<SmallDot>, SmallDot::kRows, false},
+      {sum_panel<ExactDot, SmallDot>, ExactDot::kRows, false},
       {depthwise, 4, false},
       {finish<SumsFinish::integers>, finish<SumsFinish::floats>, finish<SumsFinish::bytes>,
        finish<SumsFinish::added_bytes>, finish<SumsFinish::from_floats>},

@@ -16,7 +16,8 @@ struct PanelSums {
   const int64_t *row_offsets, *tap_offsets;
   int64_t taps, words;
   const std::byte* b;
-  void* sums;  // [rows, panel]
+  const int32_t* order;  // for SumKernels::plain: what `pack` wrote for each tap in turn
+  void* sums;            // [rows, panel]
   // Fetched into the second-level cache meanwhile. It moves on by the step for each word of each tile.
   const std::byte* upcoming;
   int64_t upcoming_step;
@@ -56,18 +57,16 @@ struct SumsFinish {
 
 struct SumKernels {
   int64_t lanes, panel;
-  Multiplier exact;
-  Multiplier small;      // faster, and exact if no weight is beyond ±kSmallWeight
+  Multiplier plain;      // for processors without a dot product of bytes
   Multiplier depthwise;  // each column has its own byte of the run, and a word is one int32 weight
   void (*finish[5])(const SumsFinish& finish);  // by kind
-  // Packs `depth` rows of at most a panel of columns, XORed with `flip` to make them int8. It adds each
-  // column's sum to `column_sums` and returns the greatest magnitude.
-  int32_t (*pack)(const uint8_t* b, int64_t stride, int64_t depth, int64_t columns, uint8_t flip,
-                  std::byte* out, int32_t* column_sums);
+  // Packs `depth` rows of at most a panel of columns, XORed with `flip` to make them int8, and adds each
+  // column's sum to `column_sums`. Any `order` gets the number of each packed row, the small ones first, and
+  // then the count of those. In a small row no pair of neighbouring products can exceed an int16.
+  void (*pack)(const uint8_t* b, int64_t stride, int64_t depth, int64_t columns, uint8_t flip, std::byte* out,
+               int32_t* column_sums, int32_t* order);
   void (*copy)(const uint8_t* from, uint8_t flip, std::byte* to, int64_t count);
 };
-
-inline constexpr int32_t kSmallWeight = 64;  // two products with a uint8 then fit an int16
 
 // These need Features::bfloat16.
 struct BFloat16Kernels {
