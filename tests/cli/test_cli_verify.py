@@ -72,6 +72,19 @@ def test_a_mask_does_not_hide_the_fault(cli, save):
     )
 
 
+def test_a_wrong_length_is_traced_to_the_value_that_decides_it(cli, save):
+    """fp16 rounds 2.4998 to 2.5, so that three elements come out where ONNX Runtime gives two."""
+    model = save(
+        """(float[1,8] x) => (int64[N] y) { a = MatMul(x, w) m = MatMul(a, w) h = Add(m, half)
+            [step] r = Floor(h) top = ReduceMax<keepdims = 0>(r) n = Cast<to = 7>(top)
+            y = Range(zero, n, one) }""",
+        initializers=IDENTITY | {"half": np.float32(0.5), "zero": np.int64(0), "one": np.int64(1)},
+    )
+    out = cli("verify", model, "--value", "x=2.4998", *FP16).out
+    for part in ["in shape", "diverges: step (Floor)", "whole steps"]:
+        assert part in out
+
+
 def test_a_random_model_is_inconclusive(cli, save):
     model = save("(float[8,8] x) => (float[8,8] y) { [draw] n = RandomNormalLike(x) y = MatMul(x, n) }")
     outcome = cli("verify", model)

@@ -62,11 +62,14 @@ def _arrays(value: Any) -> Iterator[Array]:
         yield np.asarray(value)
 
 
+def _types(value: Any) -> list[tuple[np.dtype[Any], tuple[int, ...]]]:
+    return [(each.dtype, each.shape) for each in _arrays(value)]
+
+
 def error_of(actual: Any, expected: Any) -> float:
-    ours, theirs = list(_arrays(actual)), list(_arrays(expected))
-    if [(each.dtype, each.shape) for each in ours] != [(each.dtype, each.shape) for each in theirs]:
+    if _types(actual) != _types(expected):
         return math.inf
-    return max(map(checks.distance, ours, theirs), default=0.0)
+    return max(map(checks.distance, _arrays(actual), _arrays(expected)), default=0.0)
 
 
 def _cosine(actual: Any, expected: Any) -> float | None:
@@ -97,6 +100,9 @@ class Reference:
         self._names = [output.name for output in session.get_outputs()]
         self._expected = workload.run_reference(session)
         self._spreads: list[float] | None = None
+
+    def has_shapes_of(self, actual: Sequence[Any]) -> bool:
+        return _types(list(actual)) == _types(list(self._expected))
 
     def judge(self, actual: Sequence[Any], tolerance: float) -> Agreement:
         outputs = [

@@ -19,6 +19,16 @@ from .terminal import Status, one_line, progress, say, show_json, show_table
 from .workload import UNAIDED, Request, Workload, backend_of, open_session, session_settings
 
 _STATUS = {"passed": Status.OK, "failed": Status.CHECK_FAILED, "inconclusive": Status.INCONCLUSIVE}
+_STEPPED = (
+    "Round",
+    "Floor",
+    "Ceil",
+    "Quantize",
+    "DynamicQuantize",
+    "QLinear",
+    "MatMulInteger",
+    "ConvInteger",
+)
 
 
 @dataclass(frozen=True)
@@ -62,14 +72,15 @@ def _check(
         outputs = workload.run(session)
     except Exception as error:  # ONNX Runtime could run it, so this is a finding
         failure, agreement = one_line(str(error)), Agreement("failed", math.inf, limit, [])
-        wrong = [output.name for output in session.get_outputs()]
+        wrong, broke = [output.name for output in session.get_outputs()], True
     else:
         agreement = reference.judge(outputs, limit)
         wrong = [output.name for output in agreement.outputs if output.error > limit]
+        broke = not math.isfinite(agreement.error) and reference.has_shapes_of(outputs)
     ran = report(session)
     del session
     # After a failure or a NaN, look for that, and not for an earlier and milder difference.
-    sought = limit if math.isfinite(agreement.error) else sys.float_info.max
+    sought = sys.float_info.max if broke else limit
     return Verification(
         shapes=workload.shapes,
         backend=ran.backend,
@@ -94,6 +105,11 @@ def _about(found: Divergence, fp16: bool) -> Iterator[str]:
         yield f"  Values there reach {found.largest_value:.3g}, and fp16 ends at 65504."
     if found.op_type.startswith("Random") or found.op_type in ("Bernoulli", "Multinomial"):
         yield "  It draws random numbers, so no two providers agree on it."
+    if found.op_type.startswith(_STEPPED) and found.error is not None:
+        yield (
+            "  It works in whole steps, where a difference in the last bit can become a step and grow. "
+            "That alone is no fault: compare what the model is used for."
+        )
 
 
 def _show(workload: Workload, result: Verification) -> None:
