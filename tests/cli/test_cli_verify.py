@@ -81,7 +81,7 @@ def test_a_wrong_length_is_traced_to_the_value_that_decides_it(cli, save):
         initializers=IDENTITY | {"half": np.float32(0.5), "zero": np.int64(0), "one": np.int64(1)},
     )
     out = cli("verify", model, "--value", "x=2.4998", *FP16).out
-    for part in ["in shape", "diverges: step (Floor)", "whole steps"]:
+    for part in ["in shape", "diverges: step (Floor)", "near a tie"]:
         assert part in out
 
 

@@ -19,7 +19,8 @@ from .terminal import Status, one_line, progress, say, show_json, show_table
 from .workload import UNAIDED, Request, Workload, backend_of, open_session, session_settings
 
 _STATUS = {"passed": Status.OK, "failed": Status.CHECK_FAILED, "inconclusive": Status.INCONCLUSIVE}
-_STEPPED = (
+# How the names of operators start that round, or that choose among values.
+_ABRUPT = (
     "Round",
     "Floor",
     "Ceil",
@@ -28,6 +29,8 @@ _STEPPED = (
     "QLinear",
     "MatMulInteger",
     "ConvInteger",
+    "TopK",
+    "Arg",
 )
 
 
@@ -105,9 +108,9 @@ def _about(found: Divergence, fp16: bool) -> Iterator[str]:
         yield f"  Values there reach {found.largest_value:.3g}, and fp16 ends at 65504."
     if found.op_type.startswith("Random") or found.op_type in ("Bernoulli", "Multinomial"):
         yield "  It draws random numbers, so no two providers agree on it."
-    if found.op_type.startswith(_STEPPED) and found.error is not None:
+    if found.op_type.startswith(_ABRUPT) and found.error is not None:
         yield (
-            "  It works in whole steps, where a difference in the last bit can become a step and grow. "
+            "  It rounds or chooses, so near a tie the last bit of an input can change its result. "
             "That alone is no fault: compare what the model is used for."
         )
 
