@@ -7,6 +7,7 @@
 #include "cpu/activation.h"
 #include "cpu/isa.h"
 #include "cpu/quantization.h"
+#include "mil/integer_types.h"
 #include "mil/ops/elementwise.h"
 
 namespace coreml_ep::cpu {
@@ -77,26 +78,9 @@ struct Convert {
 
 template <class Visitor>
 Run for_type(DType dtype, const Visitor& visit) {
-  switch (dtype) {
-    case DType::fp32:
-      return visit(float{});
-    case DType::fp16:
-      return visit(Half{});
-    case DType::int64:
-      return visit(int64_t{});
-    case DType::int32:
-      return visit(int32_t{});
-    case DType::int16:
-      return visit(int16_t{});
-    case DType::uint16:
-      return visit(uint16_t{});
-    case DType::int8:
-      return visit(int8_t{});
-    case DType::boolean:
-      return visit(Bool{});
-    default:
-      return visit(uint8_t{});
-  }
+  if (dtype == DType::fp32) return visit(float{});
+  if (dtype == DType::fp16) return visit(Half{});
+  return dtype == DType::boolean ? visit(Bool{}) : mil::with_integer_type(dtype, visit);
 }
 
 Run cast_loop(DType from, DType to) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "mil/integer_types.h"
+
 namespace coreml_ep::runtime {
 namespace {
 
@@ -12,28 +14,6 @@ std::vector<mil::Type> types_of(const std::vector<mil::Port>& ports) {
   std::vector<mil::Type> types;
   for (const mil::Port& port : ports) types.push_back(port.value.type());
   return types;
-}
-
-// Calls `visit` with a value of the C++ type that holds an integer or a bool.
-template <class Visit>
-void with_integer_type(DType dtype, Visit visit) {
-  switch (dtype) {
-    case DType::int64:
-      return visit(int64_t{});
-    case DType::int32:
-      return visit(int32_t{});
-    case DType::int16:
-      return visit(int16_t{});
-    case DType::uint16:
-      return visit(uint16_t{});
-    case DType::int8:
-      return visit(int8_t{});
-    case DType::uint8:
-    case DType::boolean:
-      return visit(uint8_t{});
-    default:
-      mil::fail("Core ML has no inputs or outputs of type ", dtype, ".");
-  }
 }
 
 template <class From, class To, class Convert>
@@ -52,7 +32,7 @@ bool to_edge(const mil::Type& type, const void* from, void* to) {
   } else if (type.dtype == DType::boolean) {
     convert<uint8_t, int32_t>(from, to, type.count(), [](uint8_t x) { return x != 0; });
   } else {
-    with_integer_type(type.dtype, [&]<class T>(T) {
+    mil::with_integer_type(type.dtype, [&]<class T>(T) {
       convert<T, int32_t>(from, to, type.count(), [&](T x) {
         fits &= static_cast<int32_t>(x) == x;
         return static_cast<int32_t>(x);
@@ -70,7 +50,7 @@ void from_edge(const mil::Type& type, const void* from, void* to) {
   } else if (type.dtype == DType::boolean) {
     convert<int32_t, uint8_t>(from, to, type.count(), [](int32_t x) { return x != 0; });
   } else {
-    with_integer_type(type.dtype, [&]<class T>(T) {
+    mil::with_integer_type(type.dtype, [&]<class T>(T) {
       convert<int32_t, T>(from, to, type.count(), [](int32_t x) { return static_cast<T>(x); });
     });
   }
