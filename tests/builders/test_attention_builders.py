@@ -2,10 +2,14 @@ import numpy as np
 import pytest
 
 from harness.quantized import integers, normal, scales
+from harness.releases import newest_opset, released_before
 
 BATCH, LENGTH, HEADS, GROUPS, SIZE = 2, 3, 4, 2, 16
 QUERY, KEYS = (BATCH, LENGTH, HEADS * SIZE), (BATCH, LENGTH, GROUPS * SIZE)
 COS, SIN = np.cos(normal(12, SIZE // 2)), np.sin(normal(12, SIZE // 2))
+CAPS_AFTER_MASKING = released_before(1, 27)  # ONNX applies softcap before the mask
+
+needs_opset_27 = pytest.mark.skipif(newest_opset() < 27, reason="this ONNX Runtime cannot load the operator")
 
 
 def int32(*values):
@@ -18,14 +22,16 @@ def int32(*values):
 @pytest.mark.parametrize("mask", [None, (3, 7), normal(2, 1, 3, 7) > -1], ids=["none", "float", "bool"])
 def test_attention_with_a_past(check_node, mask, attributes):
     inputs = (2, 4, 3, 8), (2, 2, 3, 8), (2, 2, 3, 6), mask, (2, 2, 4, 8), (2, 2, 4, 6)
-    check_node("Attention", *inputs, outputs=3, opset=23, **attributes)
+    check_node("Attention", *inputs, outputs=3, opset=23, by_onnx=CAPS_AFTER_MASKING, **attributes)
 
 
 @pytest.mark.parametrize("mode", range(4))
 def test_attention_shows_its_scores(check_node, mode):
     attributes = {"q_num_heads": HEADS, "kv_num_heads": GROUPS, "qk_matmul_output_mode": mode, "softcap": 3.0}
+    if CAPS_AFTER_MASKING and mode == 0:
+        del attributes["softcap"]  # ONNX's evaluator caps these scores too, against its specification
     inputs = QUERY, KEYS, KEYS, (LENGTH, LENGTH)
-    check_node("Attention", *inputs, outputs=[1, 0, 0, 1], opset=23, **attributes)
+    check_node("Attention", *inputs, outputs=[1, 0, 0, 1], opset=23, by_onnx=CAPS_AFTER_MASKING, **attributes)
 
 
 def test_attention_over_a_padded_cache(check_node):
@@ -155,6 +161,7 @@ def test_a_length_beyond_the_cache_is_an_error(check):
         check(model, {"last": [9]}, expected=[], backends=["CPU"])
 
 
+@needs_opset_27
 @pytest.mark.parametrize("rule", ["linear", "gated", "delta", "gated_delta"])
 def test_linear_attention(check_node, rule):
     decay = -abs(normal(2, 3, 2)) if "gated" in rule else None
@@ -164,6 +171,7 @@ def test_linear_attention(check_node, rule):
     check_node("LinearAttention", *inputs, outputs=2, opset=27, by_onnx=True, **attributes)
 
 
+@needs_opset_27
 @pytest.mark.parametrize("past", [None, (2, 4, 2)])
 def test_causal_conv_with_state(check_node, past):
     inputs = (2, 4, 5), (4, 1, 3), (4,), past

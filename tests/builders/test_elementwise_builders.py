@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from harness.releases import released_before
+
 INTEGERS = [np.int64, np.int32, np.int8, np.uint8]
 SPECIAL = np.float32([-np.inf, -100, -1, -0.5, -1e-6, -0.0, 0, 1e-6, 0.5, 1, 3, 100, np.inf, np.nan])
 FINITE = np.float32([-30, -3, -1, -0.5, -1e-6, 0, 1e-6, 0.5, 1, 3, 30])
@@ -11,7 +13,7 @@ ACTIVATIONS = "Celu Elu Gelu HardSigmoid HardSwish LeakyRelu Mish Relu Selu Shri
 
 @pytest.mark.parametrize("op", UNARY.split())
 def test_a_function_meets_infinities_and_nan(check_node, op):
-    check_node(op, SPECIAL)
+    check_node(op, SPECIAL, by_onnx=op == "Erf" and released_before(1, 27))  # its Erf lost NaN
 
 
 @pytest.mark.parametrize("op", [*ACTIVATIONS.split(), "Cos", "Sign", "Sin", "Tan", "ThresholdedRelu"])

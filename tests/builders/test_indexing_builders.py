@@ -4,6 +4,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from harness import assert_placed, make_feeds, make_model, open_session
 from harness.checking import STRICT
+from harness.releases import released_before
 
 TYPES = [np.float32, np.float16, np.int64, np.int32, np.int8, np.uint8, np.bool_]
 REDUCTIONS = ["add", "mul", "max", "min"]
@@ -65,8 +66,10 @@ def test_tensor_scatter(check_node, mode, starts):
 
 @pytest.mark.parametrize("time_axis", [0, 1])
 def test_reverse_sequence(check_node, time_axis):
+    axes = {"time_axis": time_axis, "batch_axis": 1 - time_axis}
+    leaves_empty_ones_unwritten = released_before(1, 28)
     check_node(
-        "ReverseSequence", (4, 4, 2), np.int64([4, 1, 0, 3]), time_axis=time_axis, batch_axis=1 - time_axis
+        "ReverseSequence", (4, 4, 2), np.int64([4, 1, 0, 3]), by_onnx=leaves_empty_ones_unwritten, **axes
     )
 
 

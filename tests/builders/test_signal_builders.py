@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from harness.releases import released_before
+
 
 def scalar(value):
     return np.array(value)
@@ -28,7 +30,8 @@ def test_long_dft(check_node, length):
 @pytest.mark.parametrize("length", [None, scalar(9)], ids=["even", "odd"])
 def test_inverse_dft_of_half_a_spectrum(check_node, length):
     half = np.fft.rfft(np.random.default_rng(0).standard_normal((2, length or 8)))
-    check_node("DFT", np.stack([half.real, half.imag], -1), length, inverse=1, onesided=1, tolerance=1e-4)
+    x, lacks_it = np.stack([half.real, half.imag], -1), released_before(1, 27)
+    check_node("DFT", x, length, inverse=1, onesided=1, tolerance=1e-4, by_onnx=lacks_it)
 
 
 @pytest.mark.parametrize(("length", "step"), [(20, 5), (1024, 300)])
@@ -40,7 +43,8 @@ def test_stft_of_a_real_signal(check_node, length, step):
 
 def test_stft_of_a_complex_signal(check_node):
     x = np.random.default_rng(0).standard_normal((1, 40, 2)).astype(np.float32)
-    (y,) = check_node("STFT", x, scalar(8), None, scalar(16), onesided=0, tolerance=1e-4)
+    overreads = released_before(1, 28)
+    (y,) = check_node("STFT", x, scalar(8), None, scalar(16), onesided=0, tolerance=1e-4, by_onnx=overreads)
     np.testing.assert_allclose(y[0, 1] @ [1, 1j], np.fft.fft(x[0, 8:24] @ [1, 1j]), atol=1e-5)
 
 

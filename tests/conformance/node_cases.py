@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 from onnx import numpy_helper
 
 import onnxruntime_ep_coreml as coreml
 from harness import assert_close, open_reference, open_session, placement, session_options
 from harness.checking import STRICT
+from harness.releases import newest_opset
 from onnxruntime_ep_coreml._session import native_session
 
 
@@ -65,8 +65,7 @@ def node_cases():
 
 
 def newest_versions():
-    schemas = ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
-    opset = max(schema.since_version for schema in schemas if not schema.domain)
+    opset = newest_opset()
     return opset, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
 
 

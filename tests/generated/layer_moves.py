@@ -3,6 +3,7 @@
 import numpy as np
 
 from generated.growing import FLOATS, Unfit
+from harness.releases import released_before
 
 SINGLE = (np.float32,)
 
@@ -171,7 +172,8 @@ def attention(g):
     shared, keys = g.one_of(heads, 1), g.one_of(length, g.size())
     key, value = (g.like((batch, shared, keys, size), np.float32) for size in (width, g.one_of(width, 3)))
     mask = g.like(g.one_of((length, keys), (batch, 1, length, keys)), np.float32) if g.sometimes() else None
-    g.add("Attention", query, key, value, mask, is_causal=g.integer(0, 1))
+    ignores_causal = length == 1 and released_before(1, 28)
+    g.add("Attention", query, key, value, mask, is_causal=0 if ignores_causal else g.integer(0, 1))
 
 
 def rotary(g):

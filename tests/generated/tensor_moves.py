@@ -4,6 +4,7 @@ import numpy as np
 from onnx import helper
 
 from generated.growing import ANY, FLOATS, MAX_RANK, NUMBERS, WIDE, Unfit, scale_of
+from harness.releases import released_before
 
 INTEGERS = NUMBERS[2:]
 RANKED = (1, MAX_RANK)
@@ -251,7 +252,10 @@ def reduction(g):
     kind = g.one_of(*REDUCTIONS)
     types = WIDE if kind in ("Sum", "Max", "Min", "L1") else FLOATS
     x = g.tensor(types, RANKED, special=kind in ("Sum", "Mean", "L1"), empty=kind in ("Sum", "Prod", "L2"))
-    g.add(f"Reduce{kind}", x, g.axes(x.rank), keepdims=g.integer(0, 1), rounds=kind not in ("Max", "Min"))
+    axes = g.axes(x.rank)
+    if not x.array.size and released_before(1, 32):
+        axes = [axis % x.rank for axis in axes]  # it ignores the negative axes of an empty tensor
+    g.add(f"Reduce{kind}", x, axes, keepdims=g.integer(0, 1), rounds=kind not in ("Max", "Min"))
 
 
 def ranking(g):
@@ -287,6 +291,8 @@ def softmax(g):
 
 def matmul(g):
     x = g.tensor(WIDE, RANKED)
+    if 0 in x.shape[:-2] and released_before(1, 32):
+        raise Unfit  # it cannot broadcast to an empty batch
     batch = g.broadcastable(x.shape[:-2]) if g.sometimes() else ()
     if g.sometimes(5) and x.rank > 1:
         g.add("MatMul", g.like((*batch, g.size(), x.shape[-2]), x.dtype), x)

@@ -11,14 +11,15 @@ import tempfile
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from generated import layer_moves, pattern_moves, quantized_moves, tensor_moves
 from generated.growing import Graph, Unfit, is_near, scale_of
-from harness import assert_close, assert_placed, open_session, session_options
+from harness import assert_close, assert_placed, open_reference, open_session, session_options
 from harness.checking import STRICT
+from harness.releases import released_before
 from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml._session import native_session
 
@@ -66,6 +67,15 @@ def run_with_other_shapes(session, case):
         session.run(None, feeds)
 
 
+def can_be_loaded(case):
+    """ONNX Runtime 1.26 infers a wrong shape for GroupQueryAttention over inputs of unknown rank."""
+    try:
+        open_reference(case.model, session_options(optimize=False, threads=1))
+    except Fail:
+        return False
+    return True
+
+
 def check_case(case):
     model = case.model.SerializeToString()
     with tempfile.TemporaryDirectory() as cache:
@@ -97,6 +107,7 @@ def test_generated_graphs_agree_with_onnx_runtime():
     )
     @given(CASES)
     def agrees(case):
+        assume(not released_before(1, 27) or can_be_loaded(case))
         check_case(case)
         operators.update(node.op_type for node in case.model.graph.node)
 

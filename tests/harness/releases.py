@@ -1,0 +1,13 @@
+"""What differs between the releases of ONNX Runtime that `make versions` tests on."""
+
+import onnxruntime as ort
+
+
+def released_before(major, minor):
+    """For forms that older releases get wrong themselves, so that their result is no reference."""
+    return tuple(map(int, ort.__version__.split(".")[:2])) < (major, minor)
+
+
+def newest_opset():
+    schemas = ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    return max(schema.since_version for schema in schemas if not schema.domain)
