@@ -134,33 +134,44 @@ void convolve(const WindowLine& w, const Finish& finish) {
   convolve_with<0, 0>(w, finish);
 }
 
+// The columns [begin, end) of the input that lie under one position, and how to finish its result.
+struct PoolWindow {
+  int64_t position, begin, end;
+  float start, scale;
+};
+
+template <int kVectors, class Combine>
+HWY_INLINE void pool_vectors(const WindowLine& w, const PoolWindow& window, const Combine& combine,
+                             int64_t channel, int64_t count) {
+  Vec results[kVectors];
+#pragma GCC unroll 4
+  for (Vec& result : results) result = splat(window.start);
+  for (int64_t line = 0; line < w.source_count; ++line) {
+    for (int64_t i = window.begin; i < window.end; ++i) {
+      const float* x = w.sources[line].x + i * w.channels + channel;
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) results[v] = combine(results[v], load(x + v * kLanes, count));
+    }
+  }
+  float* out = w.out + window.position * w.channels + channel;
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) store(results[v] * splat(window.scale), out + v * kLanes, count);
+}
+
 // `factor` gives what to multiply the result by, from the number of taps inside the input.
 template <class Combine, class Factor>
 HWY_INLINE void pool(const WindowLine w, float start, const Combine& combine, const Factor& factor) {
   for (int64_t position = w.begin; position < w.end; ++position) {
     const int64_t first = position * w.stride - w.pad;
     const int64_t begin = HWY_MAX(first, 0), end = HWY_MAX(HWY_MIN(first + w.kernel, w.width), begin);
-    const Vec scale = splat(factor((end - begin) * w.source_count));
-    const auto pool_vectors = [&]<int kVectors>(int64_t channel, int64_t count) COREML_EP_INLINE {
-      Vec results[kVectors];
-      unroll<kVectors>([&](int v) COREML_EP_INLINE { results[v] = splat(start); });
-      for (int64_t line = 0; line < w.source_count; ++line) {
-        for (int64_t i = begin; i < end; ++i) {
-          const float* x = w.sources[line].x + i * w.channels + channel;
-          unroll<kVectors>(
-              [&](int v) COREML_EP_INLINE { results[v] = combine(results[v], load(x + v * kLanes, count)); });
-        }
-      }
-      float* out = w.out + position * w.channels + channel;
-      unroll<kVectors>([&](int v) COREML_EP_INLINE { store(results[v] * scale, out + v * kLanes, count); });
-    };
-    // Four vectors at a time hide the latency of combining.
+    const PoolWindow window{position, begin, end, start, factor((end - begin) * w.source_count)};
     int64_t channel = 0;
+    // Four vectors at a time hide the latency of combining.
     for (; channel + 4 * kLanes <= w.channels; channel += 4 * kLanes)
-      pool_vectors.template operator()<4>(channel, kLanes);
-    for_vectors(w.channels - channel, [&](int64_t i, int64_t count) COREML_EP_INLINE {
-      pool_vectors.template operator()<1>(channel + i, count);
-    });
+      pool_vectors<4>(w, window, combine, channel, kLanes);
+    for (; channel + kLanes <= w.channels; channel += kLanes)
+      pool_vectors<1>(w, window, combine, channel, kLanes);
+    if (channel < w.channels) pool_vectors<1>(w, window, combine, channel, w.channels - channel);
   }
 }
 
