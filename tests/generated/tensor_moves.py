@@ -81,9 +81,11 @@ def prelu(g):
 
 def comparison(g):
     x = g.tensor(NUMBERS, special=True)
-    g.add(
-        g.one_of("Less", "Greater", "Equal", "LessOrEqual", "GreaterOrEqual"), x, partner(g, x), rounds=False
-    )
+    op, y = g.one_of("Less", "Greater", "Equal", "LessOrEqual", "GreaterOrEqual"), partner(g, x)
+    rounded = any((each.shadows[0] != each.array).any() for each in (x, y))
+    if op == "Equal" and rounded and np.isclose(x.array, y.array, 0, 1e-5 * scale_of(x.array)).any():
+        raise Unfit  # the shadows miss a value that an exact result would hit
+    g.add(op, x, y, rounds=False)
 
 
 def logic(g):
