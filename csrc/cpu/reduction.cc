@@ -4,9 +4,8 @@
 #include <limits>
 
 #include "cpu/isa.h"
-#include "cpu/kernels/movement.h"
 #include "cpu/kernels/reduction.h"
-#include "cpu/step.h"
+#include "cpu/strided.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -15,9 +14,11 @@ using mil::AxisSplit;
 
 constexpr int64_t kColumns = 64;  // of a tensor's inner axes, in one task
 
+// `rows` and `columns` are those of the source.
 void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows,
                int64_t columns) {
-  kernels<MovementKernels>().transpose[2](from, from_stride, to, to_stride, rows, columns);
+  copy_matrix(sizeof(float), columns, rows, {reinterpret_cast<const std::byte*>(from), 1, from_stride},
+              {reinterpret_cast<std::byte*>(to), to_stride, 1});
 }
 
 // Calls body(outer index, first column, columns) for pieces of a tensor, on all threads.

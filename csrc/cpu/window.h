@@ -13,10 +13,6 @@ struct Range {
 
 // Which of the `count` indices first, first + step and so on lie in [0, size).
 inline Range inside(int64_t first, int64_t step, int64_t count, int64_t size) {
-  if (step == 1) {  // spares the divisions
-    const int64_t begin = std::min(std::max<int64_t>(-first, 0), count);
-    return {begin, std::clamp(size - first, begin, count)};
-  }
   const int64_t begin = first >= 0 ? 0 : std::min(mil::ceil_div(-first, step), count);
   const int64_t end = first + (count - 1) * step < size ? count : mil::ceil_div(size - first, step);
   return {begin, std::max(begin, end)};

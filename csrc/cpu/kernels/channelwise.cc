@@ -166,7 +166,7 @@ HWY_INLINE void pool(const WindowLine w, float start, const Combine& combine, co
     const int64_t begin = HWY_MAX(first, 0), end = HWY_MAX(HWY_MIN(first + w.kernel, w.width), begin);
     const PoolWindow window{position, begin, end, start, factor((end - begin) * w.source_count)};
     int64_t channel = 0;
-    // Four vectors at a time hide the latency of combining.
+    // Four vectors at a time hide the latency of combining. With lambdas here, GCC 12 crashed under TSan.
     for (; channel + 4 * kLanes <= w.channels; channel += 4 * kLanes)
       pool_vectors<4>(w, window, combine, channel, kLanes);
     for (; channel + kLanes <= w.channels; channel += kLanes)

@@ -36,7 +36,6 @@ struct ExactDot {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3
 // Adds pairs of products in 16 bits, so one operand must be small enough that they do not saturate.
 struct SmallDot : WholeWords {
-  static constexpr int kRows = kRegisters == 32 ? 6 : 4;
   static HWY_INLINE Words add(Words sum, Words x, Words y) {
     const Halves pairs = hn::SatWidenMulPairwiseAdd(kHalves, hn::BitCast(hn::ScalableTag<uint8_t>(), x),
                                                     hn::BitCast(hn::ScalableTag<int8_t>(), y));

@@ -112,8 +112,8 @@ void find_in_rows(bool least, const float* x, int32_t* out, int64_t rows, int64_
       return hn::IfThenElse(hn::IsNaN(value), splat(-kInfinity), value);
     };
     const Vec peak = splat(fold_row<Peak>(size, number));
-    // The peak is in the row, so it is met before the zeros that fill the last vector.
     out[row] = 0;
+    // The peak is in the row, so it is met before the zeros that fill the last vector.
     for (int64_t i = 0; i < size && !__builtin_isnan(x[0]); i += kLanes) {
       const int64_t lane = hn::FindFirstTrue(kF, number(i, size - i) == peak);
       if (lane < 0) continue;
