@@ -22,7 +22,8 @@ def int32(*values):
 @pytest.mark.parametrize("mask", [None, (3, 7), normal(2, 1, 3, 7) > -1], ids=["none", "float", "bool"])
 def test_attention_with_a_past(check_node, mask, attributes):
     inputs = (2, 4, 3, 8), (2, 2, 3, 8), (2, 2, 3, 6), mask, (2, 2, 4, 8), (2, 2, 4, 6)
-    check_node("Attention", *inputs, outputs=3, opset=23, by_onnx=CAPS_AFTER_MASKING, **attributes)
+    by_onnx = CAPS_AFTER_MASKING and "softcap" in attributes
+    check_node("Attention", *inputs, outputs=3, opset=23, by_onnx=by_onnx, **attributes)
 
 
 @pytest.mark.parametrize("mode", range(4))

@@ -52,6 +52,10 @@ class Tensor:
     def dtype(self):
         return self.array.dtype.type
 
+    @property
+    def is_rounded(self):
+        return (self.shadows[0] != self.array).any()
+
 
 def scale_of(array):
     return float(np.abs(array[np.isfinite(array)].astype(np.float64)).max(initial=1))

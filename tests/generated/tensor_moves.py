@@ -82,7 +82,7 @@ def prelu(g):
 def comparison(g):
     x = g.tensor(NUMBERS, special=True)
     op, y = g.one_of("Less", "Greater", "Equal", "LessOrEqual", "GreaterOrEqual"), partner(g, x)
-    rounded = any((each.shadows[0] != each.array).any() for each in (x, y))
+    rounded = x.is_rounded or y.is_rounded
     if op == "Equal" and rounded and np.isclose(x.array, y.array, 0, 1e-5 * scale_of(x.array)).any():
         raise Unfit  # the shadows miss a value that an exact result would hit
     g.add(op, x, y, rounds=False)
@@ -268,7 +268,7 @@ def ranking(g):
     x = g.tensor(WIDE, RANKED, empty=False)
     axis = g.axis(x.rank)
     gaps = np.diff(np.sort(x.array, axis), axis=axis)
-    if (x.shadows[0] != x.array).any() and (gaps < 1e-5 * scale_of(x.array)).any():
+    if x.is_rounded and (gaps < 1e-5 * scale_of(x.array)).any():
         raise Unfit  # two shadows do not reveal every near tie
     if g.sometimes():
         g.add(
