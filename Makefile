@@ -1,6 +1,9 @@
 # Every target makes the virtual environment that it needs, and compiles only what changed.
 
-PYTHON ?= python3
+IS_NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
+# Apple's own python3 is 3.9, and a newer one is often installed beside it.
+PYTHON ?= $(or $(shell for each in python3 python3.13 python3.12 python3.11; do \
+  $$each -c '$(IS_NEW_ENOUGH)' 2>/dev/null && echo $$each && break; done),python3)
 VENV := .venv
 # torch is kept apart, because coremltools imports it whenever it is installed.
 TORCH_VENV := .venv-torch
@@ -15,6 +18,14 @@ export PATH := $(abspath $(BIN)):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_COREML_ZOO_PYTHON ?= $(abspath $(TORCH_VENV))/bin/python
+
+# An environment without its .ready file is left from a failed attempt, perhaps with another Python.
+define create_venv
+@$(PYTHON) -c '$(IS_NEW_ENOUGH)' || { \
+  echo "Python 3.11 or later is needed, but $(PYTHON) is $$($(PYTHON) --version 2>/dev/null || echo missing)." \
+    "Install one and name it, as in: make $(MAKECMDGOALS) PYTHON=python3.13" >&2; exit 1; }
+$(PYTHON) -m venv $(if $(wildcard $@),,--clear) $(@D)
+endef
 
 .PHONY: demo examples test operators fuzz soak sanitize versions lint zoo bench bench-lowering apple-ops headers cross cross-macos cross-neon build
 .PRECIOUS: $(VENV)/.with-%
@@ -90,7 +101,7 @@ build: $(VENV)/.ready
 
 # The build's tools are installed for good: in pip's temporary folders their paths would change every time.
 $(VENV)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
+	$(create_venv)
 	$(BIN)/python -c '$(BUILD_REQUIREMENTS)' > $(VENV)/build-requirements.txt
 	$(BIN)/pip install --quiet --upgrade --requirement $(VENV)/build-requirements.txt
 	touch $@
@@ -100,12 +111,12 @@ $(VENV)/.with-%: $(VENV)/.ready | build
 	touch $@
 
 $(TORCH_VENV)/.ready:
-	$(PYTHON) -m venv $(TORCH_VENV)
+	$(create_venv)
 	$(TORCH_VENV)/bin/pip install --quiet torch==2.13.0 transformers onnx onnxscript
 	touch $@
 
 $(EXAMPLES_VENV)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(EXAMPLES_VENV)
+	$(create_venv)
 	$(EXAMPLES_VENV)/bin/python -c '$(EXAMPLES_REQUIREMENTS)' > $(EXAMPLES_VENV)/requirements.txt
 	$(EXAMPLES_VENV)/bin/pip install --quiet --requirement $(EXAMPLES_VENV)/requirements.txt
 	touch $@
