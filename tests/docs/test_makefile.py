@@ -30,7 +30,9 @@ def make(tmp_path):
     for name in ("python3", "python3.11", "python3.12", "python3.13"):
         write_script(tmp_path / "bin" / name, OLD)
     path = {"PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}"}
-    return lambda *words: subprocess.run(["make", *words], cwd=tmp_path, env=path, capture_output=True, text=True)
+    return lambda *words: subprocess.run(
+        ["make", *words], cwd=tmp_path, env=path, capture_output=True, text=True
+    )
 
 
 def test_an_old_python_is_named_and_leaves_nothing(make, tmp_path):

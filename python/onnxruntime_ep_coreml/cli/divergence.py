@@ -16,7 +16,7 @@ import onnx
 
 from .._model_file import bodies
 from .agreement import error_of
-from .workload import Workload, open_session, session_settings
+from .workload import Workload
 
 _LARGEST_HALF = 65504
 _MASKED = -5000  # exporters mask attention scores by adding -10000 or less
@@ -99,7 +99,7 @@ class _Search:
         node = self._nodes[index]
         return str(node.name or next(filter(None, node.output)))
 
-    def _cut_after(self, index: int) -> bytes:
+    def _cut_after(self, index: int) -> onnx.ModelProto:
         whole = self._workload.model.proto
         kept = sorted(self._ancestors(index) | {index})
         read = set().union(*(self._reads[i] for i in kept))
@@ -112,26 +112,17 @@ class _Search:
         cut.graph.initializer.extend(tensor for tensor in whole.graph.initializer if tensor.name in read)
         cut.graph.sparse_initializer.extend(whole.graph.sparse_initializer)
         cut.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._nodes[index].output if name)
-        return bytes(cut.SerializeToString())
-
-    def _run(self, model: bytes, options: Mapping[str, str] | None) -> list[Any]:
-        settings = session_settings(optimise=options is not None)
-        folder = str(self._workload.model.path.absolute().parent)
-        settings.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-        session = open_session(model, options, settings)
-        wanted = {each.name for each in (*session.get_inputs(), *session.get_overridable_initializers())}
-        feeds = {name: array for name, array in self._workload.feeds.items() if name in wanted}
-        return list(session.run(None, feeds))
+        return cut
 
     def _compare(self, index: int) -> _Probe:
         model = self._cut_after(index)
         try:
-            expected = self._run(model, None)
+            expected = self._workload.run_edited(model, None)
         except Exception:  # a value that cannot be an output, such as one of 4 bits
             return _Probe(agrees=True)
         try:
             with tempfile.TemporaryDirectory() as cache:  # probes must not evict the user's programs
-                actual = self._run(model, {**self._options, "ModelCacheDirectory": cache})
+                actual = self._workload.run_edited(model, {**self._options, "ModelCacheDirectory": cache})
         except Exception as failure:
             return _Probe(False, None, str(failure), _largest(expected))
         error = max(map(_unmasked_error, actual, expected))

@@ -13,7 +13,7 @@ import typer
 from .._report import report
 from ..coreml.settings import wants_fp16
 from . import flags
-from .agreement import Agreement, OutputError, Reference, Verdict, default_tolerance
+from .agreement import ROUNDING_MARGIN, Agreement, OutputError, Reference, Verdict, default_tolerance
 from .divergence import Divergence, find_divergence
 from .terminal import Status, one_line, progress, say, show_json, show_table
 from .workload import UNAIDED, Request, Workload, backend_of, open_session, session_settings
@@ -70,7 +70,7 @@ def _check(
     reference = Reference(workload)
     show(f"Running on the back end {backend_of(options)}")
     session = open_session(workload.model.path, options, session_settings())
-    failure = None
+    failure, rounding = None, 0.0
     try:
         outputs = workload.run(session)
     except Exception as error:  # ONNX Runtime could run it, so this is a finding
@@ -78,12 +78,13 @@ def _check(
         wrong, broke = [output.name for output in session.get_outputs()], True
     else:
         agreement = reference.judge(outputs, limit)
-        wrong = [output.name for output in agreement.outputs if output.error > limit]
+        missed = [each for each in agreement.outputs if each.error > limit and each.verdict != "passed"]
+        wrong, rounding = [each.name for each in missed], max((each.rounding for each in missed), default=0.0)
         broke = not math.isfinite(agreement.error) and reference.has_shapes_of(outputs)
     ran = report(session)
     del session
     # After a failure or a NaN, look for that, and not for an earlier and milder difference.
-    sought = sys.float_info.max if broke else limit
+    sought = sys.float_info.max if broke else limit + ROUNDING_MARGIN * rounding
     return Verification(
         shapes=workload.shapes,
         backend=ran.backend,

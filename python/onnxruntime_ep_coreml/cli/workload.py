@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnxruntime as ort
 
 from .. import _core
@@ -42,6 +43,15 @@ class Workload:
 
     def run(self, session: ort.InferenceSession) -> list[Any]:
         return list(session.run(None, self.feeds))
+
+    def run_edited(self, model: onnx.ModelProto, options: Mapping[str, str] | None) -> list[Any]:
+        """Run a changed copy of the model: on the provider, or without `options` as the reference."""
+        settings = session_settings(optimise=options is not None)
+        folder = str(self.model.path.absolute().parent)
+        settings.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        session = open_session(model.SerializeToString(), options, settings)
+        wanted = {each.name for each in (*session.get_inputs(), *session.get_overridable_initializers())}
+        return list(session.run(None, {name: array for name, array in self.feeds.items() if name in wanted}))
 
     def run_reference(self, session: ort.InferenceSession) -> list[Any]:
         """If ONNX Runtime's own CPU provider fails, the fault lies in the inputs."""
