@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import psutil
 
-from .flags import Shape, match_name, shape_text, split_named
+from .flags import Shape, match_name, read_number, shape_text, split_named
 from .input_files import Array
 from .model_file import Input, ModelFile
 from .shapes import Sizes, resolve
@@ -18,16 +18,6 @@ from .terminal import BadInputError, byte_count
 
 _KEEP_VALUES = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _MAX_SETTINGS = 4  # a float vector this short holds settings, such as a speed, which must be positive
-_WORDS = {"true": 1, "false": 0}
-
-
-def _number(word: str) -> float:
-    word = word.replace("−", "-")
-    if re.fullmatch(r"[+-]?0\d+", word):  # the rest of a number such as 16,000
-        raise ValueError(word)
-    if word.lower() in _WORDS:
-        return _WORDS[word.lower()]
-    return int(word) if re.fullmatch(r"[+-]?\d+", word) else float(word)
 
 
 def read_values(model: ModelFile, typed: Iterable[str] | None) -> dict[str, Array]:
@@ -35,7 +25,7 @@ def read_values(model: ModelFile, typed: Iterable[str] | None) -> dict[str, Arra
     values = {}
     for name, text in map(split_named, typed or ()):
         try:
-            numbers = [_number(word) for word in re.split(r"\s*,\s*|\s+", text.strip("[]() "))]
+            numbers = [read_number(word) for word in re.split(r"\s*,\s*|\s+", text.strip("[]() "))]
         except ValueError as error:
             advice = "Write numbers, as in --value NAME=16000 or --value NAME=0.5,1."
             raise BadInputError(f'--value cannot read "{text}". {advice}') from error

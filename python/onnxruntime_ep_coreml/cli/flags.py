@@ -16,7 +16,9 @@ from .terminal import BadInputError
 
 Shape = tuple[int, ...]
 
-ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file.", show_default=False)]
+ModelArgument = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An .onnx or .ort file.", show_default=False)
+]
 ShapeFlag = Annotated[
     list[str] | None,
     typer.Option(
@@ -43,7 +45,7 @@ InputsFlag = Annotated[
         "--inputs",
         "-i",
         metavar="PATH",
-        help="Real inputs: an .npz or .npy file, or an ONNX test-data folder.",
+        help="Real inputs: an .npz, .npy, .json or .csv file, or an ONNX test-data folder.",
     ),
 ]
 SeedFlag = Annotated[int, typer.Option("--seed", min=0, help="For the inputs that are made up.")]
@@ -65,6 +67,7 @@ ToleranceFlag = Annotated[
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 _QUOTES = "\"'“”‘’"
+_WORDS = {"true": 1, "false": 0}
 _SIZES = re.compile(r"[\d\sxX×*,\[\]()=]+")
 
 
@@ -100,6 +103,16 @@ def read_sizes(value: str, flag: str, example: str) -> Shape:
     if not value or not all(re.fullmatch(r"0|[1-9][0-9]{0,17}", part) for part in parts):
         raise BadInputError(f'{flag} cannot read "{value}". Write whole numbers, as in {flag} {example}.')
     return tuple(map(int, parts))
+
+
+def read_number(word: str) -> float:
+    """A whole number stays an int, and so exact. Raises ValueError."""
+    word = word.replace("−", "-")
+    if re.fullmatch(r"[+-]?0\d+", word):  # the rest of a number such as 16,000
+        raise ValueError(word)
+    if word.lower() in _WORDS:
+        return _WORDS[word.lower()]
+    return int(word) if re.fullmatch(r"[+-]?\d+", word) else float(word)
 
 
 def read_options(typed: Iterable[str] | None, *, must_be_available: bool = True) -> dict[str, str]:
