@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,7 @@ _OTHER_FORMATS = {
     b"<": "a web page; download the raw file instead",
 }
 _LARGEST_PROTOBUF = 2**31
+_ORT_IDENTIFIER = b"ORTM"  # a FlatBuffer has its identifier after a 4-byte offset
 
 
 def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -46,7 +48,9 @@ def _check_is_file(path: Path) -> None:
     if path.suffix in (".mlpackage", ".mlmodelc", ".mlmodel"):
         raise ValueError(f"{path} is a Core ML model. Give the .onnx file that it was made from.")
     if path.is_dir():
-        inside = sorted(str(each) for pattern in ("*.onnx", "*/*.onnx") for each in path.glob(pattern))
+        inside = sorted(
+            str(each) for pattern in ("*.onnx", "*/*.onnx", "*.ort") for each in path.glob(pattern)
+        )
         advice = f"Give one of: {first_few(inside)}." if inside else "Give an .onnx file."
         raise ValueError(f"{path} is a folder, not a model. {advice}")
     if not path.exists():
@@ -60,12 +64,36 @@ def _check_is_file(path: Path) -> None:
         raise ValueError(f"{path} is not an ONNX model: those are under 2 GiB, with the rest beside them.")
 
 
+def _parse_ort_format(path: Path) -> onnx.ModelProto:
+    """Only ONNX Runtime reads its own format, so it writes the graph out again as ONNX."""
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.log_severity_level = 4  # errors arrive as exceptions
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    with tempfile.TemporaryDirectory() as folder:
+        settings.optimized_model_filepath = str(Path(folder, "model.onnx"))
+        try:
+            onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"], enable_fallback=0)
+        except Exception as error:  # ONNX Runtime's errors share no other base
+            cause = "It is truncated or damaged." if "verification failed" in str(error) else error
+            raise ValueError(f"ONNX Runtime cannot load {path}. {cause}") from error
+        return onnx.load(settings.optimized_model_filepath)
+
+
 def _parse(path: Path) -> onnx.ModelProto:
+    is_ort, is_named_ort = _start_of(path)[4:8] == _ORT_IDENTIFIER, path.suffix.lower() == ".ort"
+    if is_ort and not is_named_ort:
+        raise ValueError(f"{path} is in ONNX Runtime's own format, so its name must end in .ort.")
+    if is_ort:
+        return _parse_ort_format(path)
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
         proto = onnx.ModelProto()
     if proto.HasField("graph") and proto.opset_import:
+        if is_named_ort:
+            raise ValueError(f"{path} is an ONNX model, so its name must not end in .ort.")
         return proto
     for magic, kind in _OTHER_FORMATS.items():
         if _start_of(path).lstrip().startswith(magic):
