@@ -43,11 +43,15 @@ def resolve_shapes(
     for name, shape in resolved.items():
         sizes |= {key: size for key, size in zip(declared[name], shape, strict=False) if isinstance(key, str)}
     sizes |= {key: int(size) for key, size in dims.items()}
+    gaps = []
     for name, written in declared.items():
         if name not in resolved:
             bound = [sizes.get(size, size) if isinstance(size, str) else size for size in written]
             resolved[name] = tuple(size for size in bound if isinstance(size, int))
             if len(resolved[name]) < len(bound):
-                raise ValueError(f"The input {name} has the shape {shape_text(bound)}. Give it a fixed one.")
+                gaps.append(f"{name} has the shape {shape_text(bound)}")
+                continue
         _check_fits(name, resolved[name], written)
+    if gaps:
+        raise ValueError(f"The input {'; '.join(gaps)}. Give every open size a number.")
     return {name: resolved[name] for name in declared}

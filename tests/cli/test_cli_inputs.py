@@ -45,7 +45,7 @@ def test_any_shape_reads_back(shape, separator):
 @pytest.mark.parametrize(
     ("words", "parts"),
     [
-        ([], ["input ids", "--shape ids=NxN", "--dim batch=N --dim length=N"]),
+        ([], ["inputs ids [batch, length], mask", "--shape ids=NxN", "--dim batch=N --dim length=N"]),
         (["--dim", "batch=1"], ["--shape ids=1xN", "--dim length=N"]),
         (["--shape", "id=1x4"], ['no input "id"', 'Did you mean "ids"?']),
         (["--dim", "len=4"], ['Did you mean "length"?']),
@@ -145,3 +145,11 @@ def test_inputs_that_a_file_lacks_are_made_up_to_match(cli, encoder):
 def test_a_wrong_input_file_is_one_line(cli, encoder, tmp_path, write, part):
     write(tmp_path / "inputs.npz")
     cli("verify", encoder, "--inputs", "inputs.npz").assert_error(2, part)
+
+
+def test_all_missing_sizes_are_asked_for_at_once(cli, save):
+    model = save(
+        "(float[B,S] a, float[B,T] b, float[?,2] c) => (y, z) { y = Concat<axis = 1>(a, b) z = Neg(c) }"
+    )
+    cli("verify", model).assert_error(2, "Add --dim B=N --dim S=N --dim T=N --shape c=Nx2, or")
+    assert cli("verify", model, "--dim=B=1", "--dim=S=2", "--dim=T=3", "--shape=c=4x2").status == 0

@@ -6,9 +6,13 @@ import shlex
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 
-from .flags import Shape, match_name, read_sizes, shape_text, split_named
+from .._shapes import Declared
+from .._shapes import shape_text as declared_text
+from .flags import Shape, listed, match_name, read_sizes, shape_text, split_named
 from .model_file import Input, ModelFile
 from .terminal import BadInputError
+
+_MAX_SHAPE_FLAGS = 4  # a decoder has dozens of inputs, but few named sizes
 
 
 @dataclass(frozen=True)
@@ -76,19 +80,25 @@ def _check_fits(each: Input, shape: Shape, dims: Mapping[str, int]) -> None:
             )
 
 
-def _missing(each: Input, known: Mapping[str, int]) -> BadInputError:
-    if each.sizes is None:
-        flag = shlex.quote(f"{each.name}=SIZExSIZE")
-        return BadInputError(f"The model gives no shape for the input {each.name}. Add --shape {flag}.")
-    sizes = [known.get(size, size) if isinstance(size, str) else size for size in each.sizes]
-    template = shape_text([size if isinstance(size, int) else "N" for size in sizes])
-    advice = f"--shape {shlex.quote(f'{each.name}={template}')}"
-    if None not in sizes:
-        names = dict.fromkeys(size for size in sizes if isinstance(size, str))
-        advice += ", or " + " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in names)
-    return BadInputError(
-        f"The input {each.name} is {each.declared} and needs sizes. Add {advice}, with a number for each N."
-    )
+def _missing(unsettled: Mapping[str, Declared | None]) -> BadInputError:
+    """Asks for each named size once, and for the whole shape of an input that has a size without a name."""
+
+    def as_shapes(names: Iterable[str]) -> list[str]:
+        templates = {
+            name: "NxN" if sizes is None else shape_text([s if isinstance(s, int) else "N" for s in sizes])
+            for name, sizes in unsettled.items()
+        }
+        return [f"--shape {shlex.quote(f'{name}={templates[name]}')}" for name in names]
+
+    unnamed = [name for name, sizes in unsettled.items() if sizes is None or None in sizes]
+    named = [size for name, sizes in unsettled.items() if name not in unnamed for size in sizes or ()]
+    dims = [f"--dim {shlex.quote(f'{size}=N')}" for size in dict.fromkeys(named) if isinstance(size, str)]
+    advice = " ".join(dims + as_shapes(unnamed))
+    if dims and len(unsettled) <= _MAX_SHAPE_FLAGS:
+        advice += f", or {' '.join(as_shapes(unsettled))}"
+    inputs = listed([f"{name} {declared_text(sizes)}" for name, sizes in unsettled.items()], _MAX_SHAPE_FLAGS)
+    subject = f"inputs {inputs} need" if len(unsettled) > 1 else f"input {inputs} needs"
+    return BadInputError(f"The {subject} sizes. Add {advice}, with a number for each N.")
 
 
 def resolve(model: ModelFile, sizes: Sizes, *, partial: bool = False) -> dict[str, Shape]:
@@ -100,13 +110,16 @@ def resolve(model: ModelFile, sizes: Sizes, *, partial: bool = False) -> dict[st
             if isinstance(own, str):
                 known.setdefault(own, size)
     shapes = {}
+    unsettled: dict[str, Declared | None] = {}
     for each in model.inputs.values():
         if each.name in sizes.shapes:
             shapes[each.name] = sizes.shapes[each.name]
         elif not each.has_default and each.dtype is not None:
-            filled = [known.get(size) if isinstance(size, str) else size for size in each.sizes or ()]
-            if each.sizes is not None and None not in filled:
-                shapes[each.name] = tuple(size or 0 for size in filled)
-            elif not partial:
-                raise _missing(each, known)
+            filled = [known.get(size, size) if isinstance(size, str) else size for size in each.sizes or ()]
+            if each.sizes is not None and all(isinstance(size, int) for size in filled):
+                shapes[each.name] = tuple(size for size in filled if isinstance(size, int))
+            else:
+                unsettled[each.name] = None if each.sizes is None else filled
+    if unsettled and not partial:
+        raise _missing(unsettled)
     return shapes
