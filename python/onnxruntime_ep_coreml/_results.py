@@ -3,13 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import html
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
 _MAX_NAMES = 3
+# A reason that names a tensor, split around the name.
+_NAMES_TENSOR = re.compile(r"(.*?\b(?:input|rank of) )(.+?)( (?:has|is) .*)", re.DOTALL)
+
+
+@functools.cache
+def provider_version() -> str:
+    from importlib import metadata  # it is slow to import
+
+    return next((each.version for each in metadata.distributions(name="onnxruntime-ep-coreml")), "unknown")
+
+
+def versions() -> dict[str, Any]:
+    """What every JSON report starts with: the version of its format, and the release that wrote it."""
+    return {"version": FORMAT_VERSION, "provider_version": provider_version()}
 
 
 class Result:
@@ -19,8 +35,8 @@ class Result:
         raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
-        """Dictionaries, lists, text and numbers only, with the format's `version`."""
-        return {"version": FORMAT_VERSION, **_as_json(self)}
+        """Dictionaries, lists, text and numbers only, with `version` and `provider_version`."""
+        return {**versions(), **_as_json(self)}
 
     def __repr__(self) -> str:
         return "\n".join(map(printable, self.lines()))
@@ -63,13 +79,18 @@ class Refusal:
 
 
 def refusal_lines(refusals: Sequence[Refusal]) -> list[str]:
-    """One line for each reason, with the nodes that could have been taken last."""
+    """One line for each reason, whichever tensor it names, with the nodes that could have been taken last."""
     if not refusals:
         return []
-    groups: dict[str, list[Refusal]] = {}
+    groups: dict[tuple[str, str], list[tuple[Refusal, str]]] = {}
     for each in sorted(refusals, key=lambda each: each.cause == "trivial"):
-        groups.setdefault(each.reason, []).append(each)
-    return ["", f"Left to ONNX Runtime: {counted(len(refusals), 'node')}"] + [
-        f"  {first_few([f'{each.node} ({each.op_type})' for each in nodes])}: {reason}."
-        for reason, nodes in groups.items()
-    ]
+        match = _NAMES_TENSOR.fullmatch(each.reason)
+        before, tensor, after = match.groups() if match else (each.reason, "", "")
+        groups.setdefault((before, after), []).append((each, tensor))
+    lines = ["", f"Left to ONNX Runtime: {counted(len(refusals), 'node')}"]
+    for (before, after), members in groups.items():
+        nodes = first_few([f"{each.node} ({each.op_type})" for each, _ in members])
+        first, *others = dict.fromkeys(tensor for _, tensor in members)
+        tensors = f"({first_few([first, *others])})" if others else first
+        lines.append(f"  {nodes}: {before}{tensors}{after}.")
+    return lines

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_coreml as coreml
-from harness import make_model
+from harness import make_model, open_session
 
 ENCODER = make_model("(float[B,S] x, float[B,S] mask) => (float[B,S] y) { m = Mul(x, mask)  y = Softmax(m) }")
 DIVIDED = make_model("""(float[N,4] x, float[4,4] w) => (float[2,2] y) {
@@ -89,3 +89,18 @@ def test_names_stay_text_in_a_terminal_and_a_notebook():
 def test_a_name_that_is_not_utf8():
     source = make_model(DIVIDED).SerializeToString().replace(b"found", b"f\xffund")
     assert coreml.explain(source).refusals[0].node == "f\ufffdund"
+
+
+def test_every_input_with_an_open_size_is_named():
+    with pytest.raises(ValueError, match=r"x has the shape \[2, S\]; mask has the shape \[2, S\]"):
+        coreml.explain(ENCODER, dims={"B": 2})
+
+
+def test_reasons_that_differ_only_in_a_tensor_share_a_line():
+    nodes = " ".join(f'"v {i + 1}" = Sin("v {i}")' for i in range(50))
+    model = make_model(f'(float[N] "v 0") => (float[N] "v 50") {{ {nodes} }}')
+    session = open_session(model, RequireStaticInputShapes=1)
+    for result in (coreml.explain(model, options={"RequireStaticInputShapes": 1}), coreml.report(session)):
+        (line,) = [line for line in str(result).splitlines() if "no fixed shape," in line and "(Sin)" in line]
+        assert "its input (v 0, v 1, v 2 and 47 more) has no fixed shape" in line
+        assert len({each.reason for each in result.refusals}) == 50

@@ -1,8 +1,10 @@
 """Files that are not the model that they were taken for, and what every command shares."""
 
+import json
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import onnx
 import pytest
@@ -107,3 +109,15 @@ def test_the_exit_code_reaches_the_shell():
     command = [sys.executable, "-m", "onnxruntime_ep_coreml", "explain", "absent.onnx"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (2, "Error: The model absent.onnx does not exist.\n")
+
+
+def test_the_release_is_in_version_and_in_every_json_report(cli, encoder, tmp_path):
+    release = metadata.version("onnxruntime-ep-coreml")
+    outcome = cli("--version")
+    assert (outcome.status, outcome.out) == (0, f"ort-coreml {release}\n")
+    reports = [
+        cli("explain", encoder, "--json").json,
+        cli("profile", encoder, "--shape", "1x4", "--trace", "trace.json", "--json").json,
+        json.loads((tmp_path / "trace.json").read_text())["otherData"],
+    ]
+    assert {(report["version"], report["provider_version"]) for report in reports} == {(1, release)}

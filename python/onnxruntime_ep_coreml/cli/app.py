@@ -7,9 +7,11 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from .._results import provider_version
 from ..coreml.status import CoreMLWarning
 from . import bench, cache, compile, doctor, explain, export, profile, run, selftest, verify
 from .flags import rejoin_sizes
@@ -23,6 +25,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"ort-coreml {provider_version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _shared_flags(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", "-V", callback=_show_version, is_eager=True, help="Show the version and exit."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 app.command(short_help="Show the partitions, and why each boundary exists.")(explain.explain)
 app.command(short_help="Compare results with ONNX Runtime's, as in fp16.")(verify.verify)
 app.command(short_help="Time the provider beside ONNX Runtime, or tune its options.")(bench.bench)

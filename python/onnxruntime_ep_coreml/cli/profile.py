@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .._results import counted
+from .._results import counted, versions
 from . import flags
 from .costs import NodeCost, Span, by_node, plan_nodes, time_nodes
 from .terminal import BadInputError, check_writable, duration, progress, say, show_json, show_table
@@ -41,7 +41,7 @@ def _trace(spans: list[Span], estimated: bool) -> dict[str, Any]:
         }
         for span in spans
     )
-    return {"traceEvents": events, "displayTimeUnit": "ms"}
+    return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": versions()}
 
 
 def _totals(spans: list[Span], key: Callable[[Span], str]) -> str:

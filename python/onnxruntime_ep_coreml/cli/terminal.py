@@ -18,9 +18,8 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from .._results import printable
+from .._results import printable, versions
 
-JSON_VERSION = 1
 _FUSED_NODE = re.compile(r"Non-zero status code returned while running \S*CoreMLPlugin.*? Status Message: ")
 _UNLIMITED_WIDTH = 10_000  # a pipe gets each row on one line
 
@@ -78,7 +77,7 @@ def _plain(value: Any) -> Any:
 
 def show_json(result: Any) -> None:
     """Print a dataclass or a mapping as one JSON object."""
-    sys.stdout.write(json.dumps({"version": JSON_VERSION} | _plain(result), indent=2) + "\n")
+    sys.stdout.write(json.dumps(versions() | _plain(result), indent=2) + "\n")
 
 
 @contextmanager
@@ -105,7 +104,7 @@ def check_writable(path: Path, flag: str, model: Path | None = None) -> None:
         raise BadInputError(f"{flag} needs the name of a file, but {path} is a folder.")
     if not path.parent.is_dir():
         raise BadInputError(f"{flag} cannot write {path}: the folder {path.parent} does not exist.")
-    if path.suffix.lower() == ".onnx" or (model and path.exists() and path.samefile(model)):
+    if path.suffix.lower() in (".onnx", ".ort") or (model and path.exists() and path.samefile(model)):
         raise BadInputError(f"{flag} names the file to write, and {path} is a model. Give it another name.")
 
 
