@@ -7,6 +7,7 @@ PYTHON ?= $(or $(shell for each in python3 python3.13 python3.12 python3.11; do 
 VENV := .venv
 # torch is kept apart, because coremltools imports it whenever it is installed.
 TORCH_VENV := .venv-torch
+TORCH := torch==2.13.0
 # So are the examples' libraries, which need an older tokenizers than the zoo does.
 EXAMPLES_VENV := .venv-examples
 BIN := $(VENV)/bin
@@ -112,11 +113,11 @@ $(VENV)/.with-%: $(VENV)/.ready | build
 
 $(TORCH_VENV)/.ready:
 	$(create_venv)
-	$(TORCH_VENV)/bin/pip install --quiet torch==2.13.0 transformers onnx onnxscript
+	$(TORCH_VENV)/bin/pip install --quiet $(TORCH) transformers onnx onnxscript
 	touch $@
 
 $(EXAMPLES_VENV)/.ready: pyproject.toml
 	$(create_venv)
 	$(EXAMPLES_VENV)/bin/python -c '$(EXAMPLES_REQUIREMENTS)' > $(EXAMPLES_VENV)/requirements.txt
-	$(EXAMPLES_VENV)/bin/pip install --quiet --requirement $(EXAMPLES_VENV)/requirements.txt
+	$(EXAMPLES_VENV)/bin/pip install --quiet $(TORCH) --requirement $(EXAMPLES_VENV)/requirements.txt
 	touch $@

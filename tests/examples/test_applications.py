@@ -99,6 +99,18 @@ def test_dask(text, tmp_path, expected_vectors):
     assert "input_ids[8" in printed and "Left to ONNX Runtime" not in printed
 
 
+@pytest.mark.parametrize("library", ["sentence_transformers", "optimum"])
+def test_hugging_face(example, library):
+    embed = getattr(example("embed_with_sentence_transformers"), f"with_{library}")
+    expected = embed(LINES)
+    with coreml.prefer() as preference:
+        actual = embed(LINES)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    (session,) = preference.sessions
+    assert_took_everything(report := coreml.report(session).to_dict())
+    assert runs_of(report) > 0
+
+
 def test_rapidocr(example, tmp_path):
     picture = Image.new("RGB", (640, 240), "white")
     for row, line in enumerate(PRINTED):
