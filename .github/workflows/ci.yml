@@ -55,6 +55,19 @@ jobs:
           name: apple
           path: dist
 
+  # Each of some thousands of programs is compiled in a process of its own, which is too slow for a pull request.
+  core-ml:
+    if: github.event_name != 'pull_request'
+    runs-on: macos-15
+    timeout-minutes: 360
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Operator tests and node tests on Core ML
+        run: ORT_COREML_TEST_BACKEND=CoreML make test
+
   configurations:
     if: github.event_name != 'pull_request'
     strategy:
