@@ -2,7 +2,12 @@
 // Such a host has the CPU and XNNPACK back ends. docs/platforms.md shows both ways to add the provider.
 #pragma once
 
+// ONNX Runtime's framework for Apple systems, and some Linux packages, keep the header in a folder.
+#if __has_include(<onnxruntime_c_api.h>)
 #include <onnxruntime_c_api.h>
+#else
+#include <onnxruntime/onnxruntime_c_api.h>
+#endif
 
 #define ORT_COREML_EP_NAME "CoreMLPluginExecutionProvider"
 
