@@ -6,6 +6,7 @@
 
 #include "bindings/module.h"
 #include "cpu/isa.h"
+#include "runtime/cgroup.h"
 
 namespace coreml_ep::bindings {
 namespace {
@@ -200,6 +201,7 @@ void bind_session(py::module_& module) {
   module.attr("INSPECT_KEY") = runtime::kInspectKey;
   module.attr("TOKEN_KEY") = runtime::kTokenKey;
   module.def("instruction_set", [] { return cpu::features().name; });
+  module.def("cgroup_memory_limit", runtime::cgroup_memory_limit, "root"_a = "");
   module.def("option_table", option_table);
   module.def("parse_options", parse_options, "typed"_a, "must_be_available"_a);
 

@@ -1,5 +1,5 @@
-// Refuses work that cannot fit in this machine's memory before any of it is allocated.
-// The system may grant more than it has, and then kill the process that uses it.
+// Refuses work that cannot fit in the memory of this machine, or of its container, before any of it is
+// allocated. The system may grant more than it has, and then kill the process that uses it.
 #pragma once
 
 #include "cpu/plan.h"

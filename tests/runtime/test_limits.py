@@ -36,7 +36,7 @@ def test_a_rank_that_only_the_run_shows_is_an_error():
 @pytest.mark.no_sanitizer
 def test_sizes_beyond_the_limits_are_refused_in_little_memory_and_time():
     output = run_python("""
-        import resource, numpy as np, harness
+        import resource, sys, numpy as np, harness
 
         def attempt(graph, *sizes):
             session = harness.open_session(graph, harness.session_options(optimize=False))
@@ -45,7 +45,8 @@ def test_sizes_beyond_the_limits_are_refused_in_little_memory_and_time():
             except Exception as error:
                 print(str(error).partition("Status Message: ")[2].strip())
 
-        resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))
+        if sys.platform == "linux":  # on macOS a process starts with more address space than this
+            resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))
         resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
         head = "(float[1] x, int64[N] s) => (float[] y) <int64 zero = {0}, int64 one = {1}>"
         attempt(head + "{ y = Expand(x, s) }", 2**62, 2**62)
