@@ -20,7 +20,7 @@ FUNCTIONS = {
     "Sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 1e-9),
     "Softplus": (lambda x: np.logaddexp(0, x), 1e-9),
     "Elu": (lambda x: np.where(x < 0, np.expm1(x), x), 0),
-    "Gelu": (lambda x: np.where(x < -40, 0, x * (1 + erf(x / 2**0.5)) / 2), 3e-7),
+    "Gelu": (lambda x: x * (1 + erf(x / 2**0.5)) / 2, 3e-7),
 }
 
 

@@ -66,10 +66,12 @@ HWY_INLINE HWY_MAYBE_UNUSED Vec exp2_nonpositive(Vec x) {
       polynomial(fraction, 1.0F, 0.693151312F, 0.24016445F, 0.0557999139F, 0.00901702925F, 0.00186713057F);
   return Vec{_mm512_maskz_scalef_ps(0xffff, power.raw, x.raw)};
 #else
-  x = at_least(x, splat(-127));
-  const Vec rounded = x + splat(kRounder), fraction = x - (rounded - splat(kRounder));  // within 1/2 of 0
-  return polynomial(fraction, 1.0F, 0.693146978F, 0.240222421F, 0.0555073374F, 0.00967151281F,
-                    0.00132647272F) *
+  // The polynomial carries a factor of 2^-64 and the power 2^64, so that the product can be a denormal.
+  constexpr float kDown = 0x1p-64F, kUp = kRounder + 64;
+  x = at_least(x, splat(-127 - 64));
+  const Vec rounded = x + splat(kUp), fraction = x - (rounded - splat(kUp));  // within 1/2 of 0
+  return polynomial(fraction, kDown, kDown * 0.693146978F, kDown * 0.240222421F, kDown * 0.0555073374F,
+                    kDown * 0.00967151281F, kDown * 0.00132647272F) *
          power_of_two(rounded);
 #endif
 }
@@ -96,9 +98,11 @@ HWY_INLINE HWY_MAYBE_UNUSED Vec log_ratio(Vec s) {
 
 HWY_INLINE HWY_MAYBE_UNUSED Vec log(Vec x) {
   // x = m 2^e with m between the square roots of 1/2 and 2
-  const auto bits = hn::BitCast(kI, x);
+  const auto denormal = x < splat(0x1p-126F);
+  const auto bits = hn::BitCast(kI, hn::IfThenElse(denormal, x * splat(0x1p23F), x));
   const auto exponent = hn::ShiftRight<23>(bits - hn::BitCast(kI, splat(0.70710678F)));
-  const Vec m = hn::BitCast(kF, bits - hn::ShiftLeft<23>(exponent)), e = hn::ConvertTo(kF, exponent);
+  const Vec m = hn::BitCast(kF, bits - hn::ShiftLeft<23>(exponent));
+  const Vec e = hn::ConvertTo(kF, exponent) - hn::IfThenElseZero(denormal, splat(23));
   const Vec y = hn::MulAdd(e, splat(kLn2High),
                            hn::MulAdd(e, splat(kLn2Low), log_ratio((m - splat(1)) / (m + splat(1)))));
   const Vec edge =
@@ -141,11 +145,13 @@ HWY_INLINE HWY_MAYBE_UNUSED Vec erf(Vec x) {
                         hn::CopySignToAbs(splat(1) - erfc_nonnegative(size), x));
 }
 
-// To an absolute error of 3e-7. The polynomial is log2 of the normal distribution's tail, up to 6.
+// The fit is good to 2e-8. The polynomial is log2 of the normal distribution's tail, up to 6.
 HWY_INLINE HWY_MAYBE_UNUSED Vec gelu(Vec x) {
-  const Vec size = at_most(hn::Abs(x), splat(6));
-  const Vec tail = exp2_nonpositive(polynomial(size, -1.0F, -1.15112185F, -0.459041513F, -0.0530276791F,
-                                               0.00782352075F, -0.000689349228F, 2.38628827e-05F));
+  // Beyond 5.5 the tail is 0, as 1 + erf rounds to 0 there. Minus infinity times that is NaN.
+  const Vec size = hn::Abs(at_most(x, splat(6)));
+  const Vec power = polynomial(size, -1.0F, -1.15110803F, -0.459180683F, -0.0525850132F, 0.00719629042F,
+                               -0.000240917492F, -0.000142455945F, 3.00661522e-05F, -2.05024662e-06F);
+  const Vec tail = hn::IfThenZeroElse(size > splat(5.5F), exp2_nonpositive(power));
   return hn::NegMulAdd(size, tail, at_least(x, splat(0)));
 }
 
