@@ -9,6 +9,7 @@
 
 #include "bindings/module.h"
 #include "bindings/program.h"
+#include "bindings/signals.h"
 #include "runtime/accelerator.h"
 #include "runtime/fingerprint.h"
 #include "runtime/staging.h"
@@ -132,18 +133,12 @@ class Call {
   const Frame* frame_;
 };
 
-// KeyboardInterrupt or SystemExit, from a signal handler. It cannot pass through ONNX Runtime, so Python
-// raises it when it next runs on the main thread.
+// KeyboardInterrupt or SystemExit, from a signal handler.
 struct Interruption {
   py::object error;
 
   ~Interruption() {
-    const auto raise = [](void* pending) {
-      const auto error = py::reinterpret_steal<py::object>(static_cast<PyObject*>(pending));
-      py::set_error(py::type::handle_of(error), error);
-      return -1;
-    };
-    if (error) Py_AddPendingCall(raise, error.release().ptr());
+    if (error) raise_later(std::move(error));
   }
 };
 
@@ -277,13 +272,21 @@ class PythonSession : public runtime::Accelerator {
   const std::shared_ptr<const Owned> object_;
 };
 
+std::optional<runtime::NoCoreML> why_no_core_ml() {
+  const py::module_ settings = python_module("settings");
+  const py::object cause = settings.attr("why_no_core_ml")();
+  if (cause.is_none()) return std::nullopt;
+  return runtime::NoCoreML{cause.cast<std::string>(), py::len(settings.attr("macos_version")()) > 0};
+}
+
 constexpr runtime::HostTable kPython = {
-    .has_core_ml =
-        [] { return in_python([] { return python_module("settings").attr("has_core_ml")().cast<bool>(); }); },
+    .why_no_core_ml = [] { return in_python(why_no_core_ml); },
     .create = [](const runtime::OptionValues& options) -> std::shared_ptr<runtime::Accelerator> {
       return in_python([&] { return std::make_shared<PythonSession>(options); });
     },
     .warn = [](const char* message) { in_python([&] { python_module("status").attr("warn")(message); }); },
+    .interrupted = handle_signals,
+    .run_failed = raise_before_failure,
 };
 
 void bind_predictor(py::module_& module) {

@@ -6,6 +6,8 @@
 #include "cpu/chain.h"
 #include "cpu/lower.h"
 #include "cpu/memory.h"
+#include "cpu/team.h"
+#include "mil/ops/cache.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -14,6 +16,8 @@ using Clock = std::chrono::steady_clock;
 
 // Waking the pool costs several µs, which only a plan with a step of this many operations earns back.
 constexpr int64_t kWorthThreads = 1 << 18;
+// Operations between two looks for Ctrl-C. They take 50 µs or more, and a look reads the clock.
+constexpr int64_t kPollAfter = 1 << 23;
 
 mil::Evaluation evaluation_of(const Op& op) {
   const Prepare prepare = find_kernel(*op.def);
@@ -23,6 +27,7 @@ mil::Evaluation evaluation_of(const Op& op) {
     for (const mil::Bytes& bytes : inputs) in.push_back(bytes.get());
     const mil::SmallVector<void*, 4> out(outputs.begin(), outputs.end());
     const auto scratch = step.scratch_bytes > 0 ? mil::allocate(step.scratch_bytes) : nullptr;
+    const DenormalScope mode(Denormals::keep);
     step.run({in.data(), out.data(), scratch.get(), Threads()});
   };
 }
@@ -56,6 +61,31 @@ std::vector<Task> prepare_tasks(const mil::Program& program) {
   return tasks;
 }
 
+// By input: the output that it may be, or -1. That is a KV cache which only its own update reads.
+std::vector<int> find_updates(const mil::Program& program, const std::vector<Task>& tasks,
+                              const MemoryPlan& memory) {
+  std::vector<int> readers(program.inputs.size()), updates(program.inputs.size(), -1);
+  const auto count_reader = [&](Value value) {
+    if (value && memory.places[value.id()].space == Place::Space::input)
+      ++readers[memory.places[value.id()].index];
+  };
+  for (const Task& task : tasks) {
+    if (!task.skipped) std::ranges::for_each(task.inputs, count_reader);
+  }
+  for (const mil::Port& port : program.outputs) count_reader(port.value);
+
+  for (const Task& task : tasks) {
+    if (task.op->def != &mil::extend_cache || !task.inputs[1]) continue;
+    const Value past = task.inputs[1], present = task.op->output();
+    const Place &from = memory.places[past.id()], &to = memory.places[present.id()];
+    if (from.space == Place::Space::input && to.space == Place::Space::output && from.offset == 0 &&
+        readers[from.index] == 1 && past.type() == present.type()) {
+      updates[from.index] = to.index;
+    }
+  }
+  return updates;
+}
+
 }  // namespace
 
 struct Plan::Schedule {
@@ -63,6 +93,7 @@ struct Plan::Schedule {
     std::function<void(const Call&)> run;
     size_t first_place, input_count, place_count, scratch_offset;
     StepTime description;
+    bool polls;
   };
 
   struct Buffers {
@@ -96,11 +127,14 @@ struct Plan::Schedule {
     return node < 0 || !node_names ? std::string_view() : std::string_view((*node_names)[node]);
   }
 
-  void run(const Buffers& buffers, const Threads& threads, std::vector<StepTime>* profile) const {
+  void run(const Buffers& buffers, const Threads& threads, Cancellation& cancellation,
+           std::vector<StepTime>* profile) const {
     auto** pointers = reinterpret_cast<void**>(buffers.arena + pointers_offset);
     const auto begin = profile ? Clock::now() : Clock::time_point();
     const auto elapsed = [&] { return std::chrono::duration<double>(Clock::now() - begin).count(); };
     for (const Entry& entry : entries) {
+      if (entry.polls) cancellation.poll();
+      cancellation.check();
       for (size_t i = 0; i < entry.place_count; ++i)
         pointers[i] = address(places[entry.first_place + i], buffers);
       if (profile) profile->emplace_back(entry.description).start = elapsed();
@@ -121,6 +155,7 @@ struct Plan::Schedule {
   std::vector<Entry> entries;
   std::vector<Place> places, output_places;
   std::vector<mil::Type> output_types;
+  std::vector<int> updates;
   std::vector<mil::Bytes> constant_bytes;
   std::vector<mil::ConstantRef> weights;  // held so that the next shape finds them, with their packings
   mil::NodeNames node_names;
@@ -143,6 +178,8 @@ Plan::Plan(mil::Program program, mil::Context& context, const Settings& settings
 
   Schedule& s = *schedule_;
   size_t most_places = 0;
+  int64_t unpolled = kPollAfter;
+  s.updates = find_updates(program, tasks, memory);
   s.entries.reserve(std::ranges::count(tasks, false, &Task::skipped));
   for (Task& task : tasks) {
     if (task.skipped) continue;
@@ -154,9 +191,11 @@ Plan::Plan(mil::Program program, mil::Context& context, const Settings& settings
     const int64_t flops = std::max(task.step.flops, output.count());
     s.flops += flops;
     s.threaded |= std::max(flops, 8 * output.count()) >= kWorthThreads;
+    const bool polls = unpolled >= kPollAfter;
+    unpolled = (polls ? 0 : unpolled) + std::max(flops, 8 * output.count());
     s.entries.push_back({std::move(task.step.run), first, task.inputs.size(), s.places.size() - first,
                          task.scratch_offset,
-                         StepTime{task.op->def->name, task.op->node, output.type(), flops, 0, 0}});
+                         StepTime{task.op->def->name, task.op->node, output.type(), flops, 0, 0}, polls});
   }
   for (const Op* op : program.ops) {
     for (const Value input : op->inputs) {
@@ -180,6 +219,10 @@ const std::vector<mil::Type>& Plan::output_types() const { return schedule_->out
 int64_t Plan::flops() const { return schedule_->flops; }
 std::string_view Plan::node_name(int node) const { return schedule_->node_name(node); }
 
+bool Plan::updates_in_place(size_t input, size_t output) const {
+  return schedule_->updates[input] == static_cast<int>(output);
+}
+
 std::vector<StepTime> Plan::steps() const {
   std::vector<StepTime> steps;
   for (const Schedule::Entry& entry : schedule_->entries) steps.push_back(entry.description);
@@ -188,11 +231,12 @@ std::vector<StepTime> Plan::steps() const {
 
 void Plan::run(std::span<const void* const> inputs, std::span<void* const> outputs, std::byte* arena,
                const RunOptions& options) const {
+  Cancellation cancellation(options.terminate, options.interrupted);
   auto body = [&](const Threads& threads) {
-    schedule_->run({inputs, outputs, arena}, threads, options.profile);
+    schedule_->run({inputs, outputs, arena}, threads, cancellation, options.profile);
   };
   with_threads(
-      schedule_->threaded ? options.pool : HostPool(),
+      schedule_->threaded ? options.pool : HostPool(), options.denormals, cancellation,
       [](void* data, const Threads& threads) { (*static_cast<decltype(body)*>(data))(threads); }, &body);
 }
 

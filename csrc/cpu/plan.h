@@ -1,6 +1,7 @@
 // A program made ready for the CPU: fused, with its weights packed and each value placed in one arena.
 #pragma once
 
+#include "cpu/denormals.h"
 #include "cpu/step.h"
 
 namespace coreml_ep::cpu {
@@ -19,6 +20,10 @@ struct StepTime {
 struct RunOptions {
   HostPool pool;
   std::vector<StepTime>* profile = nullptr;
+  Denormals denormals = Denormals::keep;
+  // The run fails between two steps if the host asks: see Cancellation.
+  const bool* terminate = nullptr;
+  bool (*interrupted)() = nullptr;
 };
 
 class Plan {
@@ -31,6 +36,9 @@ class Plan {
   int64_t flops() const;
   std::string_view node_name(int node) const;
   std::vector<StepTime> steps() const;  // without times
+
+  // Whether this input and this output may be one buffer, which the run then updates in place. No others may.
+  bool updates_in_place(size_t input, size_t output) const;
 
   // One pointer per input and output of the program, noise included. It writes every output, also the
   // constant and passed-through ones. `arena` comes from mil::allocate, and each concurrent run has its own.

@@ -12,6 +12,7 @@
 #include <xmmintrin.h>
 #endif
 
+#include "cpu/team.h"
 #include "mil/constant.h"
 
 namespace coreml_ep::cpu {
@@ -20,30 +21,6 @@ namespace {
 constexpr int kMaxThreads = 64;
 constexpr int64_t kCostWorthSharing = 16384;  // about 1 µs of vector work in cache
 constexpr int kPiecesPerThread = 4;
-
-class FlushDenormals {
- public:
-  FlushDenormals() : saved_(mode()) { set_mode(saved_ | kFlush); }
-  FlushDenormals(const FlushDenormals&) = delete;
-  FlushDenormals& operator=(const FlushDenormals&) = delete;
-  ~FlushDenormals() { set_mode(saved_); }
-
- private:
-#if defined(__x86_64__)
-  static constexpr uint64_t kFlush = 0x8040;  // MXCSR: results and operands
-  static uint64_t mode() { return _mm_getcsr(); }
-  static void set_mode(uint64_t bits) { _mm_setcsr(static_cast<unsigned>(bits)); }
-#else
-  static constexpr uint64_t kFlush = 1 << 24;  // FPCR.FZ
-  static uint64_t mode() {
-    uint64_t bits = 0;
-    asm volatile("mrs %0, fpcr" : "=r"(bits));
-    return bits;
-  }
-  static void set_mode(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits)); }
-#endif
-  uint64_t saved_;
-};
 
 // Spins briefly, then lets other threads have the core between looks.
 template <class Condition>
@@ -87,11 +64,15 @@ class Team {
     if (failed_.load(std::memory_order_relaxed)) std::rethrow_exception(failure_);
   }
 
-  void help() {
+  void help(Cancellation& cancellation) {
     if (job_ == kDismissed) return;
     const int place = ++helpers_;
     for (uint64_t job = 0, done = 0;; done = job) {
-      wait_until([&] { return (job = job_) != done && job % 2 == 1; });
+      wait_until([&] {
+        if ((job = job_) != done && job % 2 == 1) return true;
+        cancellation.poll();
+        return false;
+      });
       if (job == kDismissed) return;
       ++working_;
       if (job_ == job) work(place);
@@ -149,23 +130,26 @@ int64_t Threads::pieces(int64_t size, int64_t item_cost) const {
   return n > threads ? n - n % threads : n;
 }
 
-void with_threads(const HostPool& pool, void (*body)(void*, const Threads&), void* data) {
+void with_threads(const HostPool& pool, Denormals denormals, Cancellation& cancellation,
+                  void (*body)(void*, const Threads&), void* data) {
   if (!pool.run) {
-    const FlushDenormals flush;
+    const DenormalScope mode(denormals);
     return body(data, Threads());
   }
   // The pool does not tell its size, and its threads take a moment to wake: expect as many as last time.
   static thread_local int expected = 2;
   struct Run {
     Team team;
+    Denormals denormals;
+    Cancellation& cancellation;
     void (*body)(void*, const Threads&);
     void* data;
     std::exception_ptr failure;
-  } run{Team(expected), body, data, nullptr};
+  } run{Team(expected), denormals, cancellation, body, data, nullptr};
   const auto join = [](void* shared, size_t) {
     Run& run = *static_cast<Run*>(shared);
-    const FlushDenormals flush;
-    if (run.team.arrive() > 0) return run.team.help();
+    const DenormalScope mode(run.denormals);
+    if (run.team.arrive() > 0) return run.team.help(run.cancellation);
     try {
       run.body(run.data, Threads(&run.team));
     } catch (...) {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cpu/gemm.h"
+#include "mil/mutex.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -15,7 +16,7 @@ constexpr int64_t kSlack = 64;  // that vector loads may read
 
 // Hands out whole small pages. Each piece is unmapped on its own, so none keeps another's memory.
 std::byte* take_pages(int64_t bytes) {
-  static std::mutex mutex;
+  static mil::Mutex mutex;
   static std::byte *next = nullptr, *end = nullptr;
   const std::scoped_lock lock(mutex);
   if (end - next < bytes) {

@@ -142,7 +142,8 @@ bool is_declared_large(const GraphValue& value) {
 class GraphReader {
  public:
   // Without `weights`, only small constants get their data.
-  GraphReader(const OrtGraph* source, Weights* weights) : weights_(weights) {
+  GraphReader(const OrtGraph* source, Weights* weights, ReplacedWeights& replaced)
+      : weights_(weights), replaced_(replaced) {
     for (const OrtNode* node : nodes_of(source)) graph.nodes.push_back(read_node(node));
   }
 
@@ -168,7 +169,8 @@ class GraphReader {
   GraphValue read_value(const OrtValueInfo* info, std::string_view name) {
     GraphValue value{.name = std::string(name)};
     read_declared_type(info, value);
-    value.is_constant = get<bool>(api().ValueInfo_IsConstantInitializer, info);
+    value.is_constant =
+        get<bool>(api().ValueInfo_IsConstantInitializer, info) && !replaced_.contains(value.name);
     if (!value.is_constant || (!weights_ && is_declared_large(value))) return value;
 
     const auto* tensor = get<const OrtValue*>(api().ValueInfo_GetInitializerValue, info);
@@ -205,6 +207,7 @@ class GraphReader {
   }
 
   Weights* weights_;
+  ReplacedWeights& replaced_;
   std::unordered_map<std::string_view, int> indices_;
 };
 
@@ -219,8 +222,15 @@ bool awaits_inlining(const OrtGraph* graph) {
   return parent && text_of(api().Node_GetOperatorType, parent) == "SequenceMap";
 }
 
-runtime::Offer read_offer(const OrtGraph* graph) {
-  GraphReader reader(graph, nullptr);
+bool reads_replaced_weight(const OrtNode* node, ReplacedWeights& replaced) {
+  return std::ranges::any_of(inputs_of(node), [&](const OrtValueInfo* input) {
+    return input && get<bool>(api().ValueInfo_IsConstantInitializer, input) &&
+           replaced.contains(text_of(api().GetValueInfoName, input));
+  });
+}
+
+runtime::Offer read_offer(const OrtGraph* graph, ReplacedWeights& replaced) {
+  GraphReader reader(graph, nullptr, replaced);
   reader.graph.inputs =
       reader.indices_of(list<OrtValueInfo>(api().Graph_GetNumInputs, api().Graph_GetInputs, graph));
   reader.graph.outputs =
@@ -232,8 +242,9 @@ runtime::Offer read_offer(const OrtGraph* graph) {
   return offer;
 }
 
-FusedGraph read_fused(const OrtGraph* graph, const OrtNode* fused_node, Weights& weights) {
-  GraphReader reader(graph, &weights);
+FusedGraph read_fused(const OrtGraph* graph, const OrtNode* fused_node, Weights& weights,
+                      ReplacedWeights& replaced) {
+  GraphReader reader(graph, &weights, replaced);
   FusedGraph fused;
   const std::vector<int> inputs = reader.indices_of(inputs_of(fused_node));
   for (size_t slot = 0; slot < inputs.size(); ++slot) {

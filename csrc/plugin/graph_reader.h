@@ -4,6 +4,7 @@
 #include <map>
 
 #include "plugin/api.h"
+#include "plugin/replaced_weights.h"
 #include "runtime/session.h"
 
 namespace coreml_ep::plugin {
@@ -14,8 +15,10 @@ std::vector<const OrtNode*> nodes_of(const OrtGraph* graph);
 // offering its body, which it cannot do once nodes are fused; then it offers the result again.
 bool awaits_inlining(const OrtGraph* graph);
 
+bool reads_replaced_weight(const OrtNode* node, ReplacedWeights& replaced);
+
 // For the capability check. It reads no weights.
-runtime::Offer read_offer(const OrtGraph* graph);
+runtime::Offer read_offer(const OrtGraph* graph, ReplacedWeights& replaced);
 
 // The copies made so far, by name, so that partitions and the branches of an If share them.
 using Weights = std::map<std::string, std::weak_ptr<mil::Constant>>;
@@ -24,7 +27,8 @@ struct FusedGraph {
   builders::Graph graph;            // with the fused node's outputs, and its inputs that are not constant
   std::vector<size_t> input_slots;  // where each of those inputs stands among the fused node's
 };
-FusedGraph read_fused(const OrtGraph* graph, const OrtNode* fused_node, Weights& weights);
+FusedGraph read_fused(const OrtGraph* graph, const OrtNode* fused_node, Weights& weights,
+                      ReplacedWeights& replaced);
 
 // The elements stay ONNX Runtime's.
 runtime::Tensor view_of(const OrtValue* value);

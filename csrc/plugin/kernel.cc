@@ -1,6 +1,7 @@
 #include "plugin/kernel.h"
 
 #include "plugin/graph_reader.h"
+#include "plugin/terminate_flag.h"
 
 namespace coreml_ep::plugin {
 namespace {
@@ -27,6 +28,8 @@ class KernelContext final : public runtime::RunContext {
                                                     data));
             }};
   }
+
+  const bool* terminate_flag() const override { return plugin::terminate_flag(); }
 
  private:
   OrtKernelContext* context_;

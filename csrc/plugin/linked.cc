@@ -1,10 +1,10 @@
 // The entry points for apps that link the provider. ONNX Runtime can register only a library that it loads,
 // but a session takes any device that a factory offers, so we ask our factory as ONNX Runtime would.
 #include <map>
-#include <mutex>
 
 #include "cpu/isa.h"
 #include "mil/error.h"
+#include "mil/mutex.h"
 #include "onnxruntime_ep_coreml.h"
 #include "plugin/api.h"
 
@@ -27,7 +27,7 @@ const OrtHardwareDevice* processor_of(const OrtEnv* env) {
 
 // Sessions point at it, so it is never released.
 const OrtEpDevice* device_on(const OrtHardwareDevice* hardware, OrtEpFactory* factory) {
-  static std::mutex mutex;
+  static mil::Mutex mutex;
   static std::map<const OrtHardwareDevice*, OrtEpDevice*> devices;
   const std::scoped_lock lock(mutex);
   OrtEpDevice*& device = devices[hardware];

@@ -1,6 +1,7 @@
 #include "plugin/provider.h"
 
 #include "plugin/kernel.h"
+#include "plugin/terminate_flag.h"
 
 namespace coreml_ep::plugin {
 namespace {
@@ -27,22 +28,43 @@ std::shared_ptr<runtime::Session> open_session(const OrtSessionOptions* options,
 
   runtime::OptionList typed;
   bool inspect = false;
+  cpu::Denormals denormals = cpu::Denormals::keep;
   for (size_t i = 0; i < count; ++i) {
     const std::string_view key = keys[i], value = values[i];
     if (key.starts_with(kOptionPrefix)) typed.emplace_back(key.substr(kOptionPrefix.size()), value);
     if (key == runtime::kInspectKey) inspect = value == "1";
+    if (key == "session.set_denormal_as_zero" && value == "1") denormals = cpu::Denormals::flush;
     if (key == "ep.context_enable" && value == "1") {
       mil::fail("The Core ML provider writes no EPContext models. Fill its cache with `ort-coreml compile`, ",
                 "or write a package with `ort-coreml export`.");
     }
   }
-  return std::make_shared<runtime::Session>(runtime::Options(typed), inspect, log_to(logger));
+  return std::make_shared<runtime::Session>(runtime::Options(typed), inspect, denormals, log_to(logger));
+}
+
+void fuse(OrtEpGraphSupportInfo* support, const std::vector<const OrtNode*>& nodes, bool drop_constants) {
+  const OrtNodeFusionOptions fusion{.ort_version_supported = kApiVersion,
+                                    .drop_constant_initializers = drop_constants};
+  check(api().GetEpApi()->EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(), nodes.size(), &fusion));
+}
+
+// So that ONNX Runtime goes on to Compile, the first call whose error reaches the user.
+void claim_any_node(const std::vector<const OrtNode*>& nodes, OrtEpGraphSupportInfo* support) {
+  for (const OrtNode* node : nodes) {
+    const char* owner = get<const char*>(api().Node_GetEpName, node);
+    if (!owner || !*owner) return fuse(support, {node}, /*drop_constants=*/false);
+  }
 }
 
 }  // namespace
 
 Provider::Provider(const OrtSessionOptions* options, const OrtLogger* logger)
-    : OrtEp{kApiVersion}, session_(open_session(options, logger)) {
+    : OrtEp{kApiVersion}, replaced_(options) {
+  try {
+    session_ = open_session(options, logger);
+  } catch (const std::exception& error) {
+    failure_ = error.what();
+  }
   GetName = [](const OrtEp*) noexcept -> const char* { return runtime::kProviderName; };
   GetCapability = [](OrtEp* self, const OrtGraph* graph, OrtEpGraphSupportInfo* support) noexcept {
     return guarded([&] { static_cast<Provider*>(self)->claim_nodes(graph, support); });
@@ -59,31 +81,45 @@ Provider::Provider(const OrtSessionOptions* options, const OrtLogger* logger)
     return guarded([&] {
       for (size_t i = 0; i < count; ++i) {
         if (std::string_view(keys[i]) == runtime::kTokenKey)
-          static_cast<Provider*>(self)->session_->publish(values[i]);
+          static_cast<Provider*>(self)->session().publish(values[i]);
       }
     });
   };
+  OnRunStart = [](OrtEp* self, const OrtRunOptions* run_options) noexcept {
+    return guarded([&] {
+      static_cast<Provider*>(self)->session();  // there was no Compile if earlier providers took every node
+      enter_run(run_options);
+    });
+  };
+  OnRunEnd = [](OrtEp*, const OrtRunOptions*, bool) noexcept { return guarded(leave_run); };
+}
+
+runtime::Session& Provider::session() const {
+  if (!session_) mil::fail(failure_);
+  return *session_;
 }
 
 void Provider::claim_nodes(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
   if (awaits_inlining(graph)) return;
   const std::vector<const OrtNode*> nodes = nodes_of(graph);
-  const OrtNodeFusionOptions fusion{.ort_version_supported = kApiVersion, .drop_constant_initializers = true};
-  for (const std::vector<int>& group : session_->place(read_offer(graph))) {
+  if (!session_) return claim_any_node(nodes, support);
+  for (const std::vector<int>& group : session_->place(read_offer(graph, replaced_))) {
     std::vector<const OrtNode*> members;
     for (const int node : group) members.push_back(nodes[node]);
-    check(api().GetEpApi()->EpGraphSupportInfo_AddNodesToFuse(support, members.data(), members.size(),
-                                                              &fusion));
+    // ONNX Runtime passes a replaced weight to a run only if it keeps all of the partition's weights.
+    const auto needs_weights = [&](const OrtNode* node) { return reads_replaced_weight(node, replaced_); };
+    fuse(support, members, /*drop_constants=*/std::ranges::none_of(members, needs_weights));
   }
 }
 
 void Provider::compile(std::span<const OrtGraph*> graphs, const OrtNode** fused_nodes,
                        OrtNodeComputeInfo** kernels) {
+  runtime::Session& state = session();
   std::vector<std::unique_ptr<Kernel>> compiled;
   for (size_t i = 0; i < graphs.size(); ++i) {
-    FusedGraph fused = read_fused(graphs[i], fused_nodes[i], weights_);
+    FusedGraph fused = read_fused(graphs[i], fused_nodes[i], weights_, replaced_);
     compiled.push_back(
-        std::make_unique<Kernel>(session_->compile(std::move(fused.graph)), std::move(fused.input_slots)));
+        std::make_unique<Kernel>(state.compile(std::move(fused.graph)), std::move(fused.input_slots)));
   }
   for (size_t i = 0; i < graphs.size(); ++i) kernels[i] = compiled[i].release();
 }

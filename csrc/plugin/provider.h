@@ -7,14 +7,19 @@ namespace coreml_ep::plugin {
 
 class Provider : public OrtEp {
  public:
-  // Fails if the options are invalid.
+  // Invalid options fail the compilation, not this call. ONNX Runtime's Python session answers a provider
+  // that cannot be created by going on without it.
   Provider(const OrtSessionOptions* options, const OrtLogger* logger);
 
  private:
   void claim_nodes(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
   void compile(std::span<const OrtGraph*> graphs, const OrtNode** fused_nodes, OrtNodeComputeInfo** kernels);
 
+  runtime::Session& session() const;  // fails if the options are invalid
+
   std::shared_ptr<runtime::Session> session_;
+  std::string failure_;  // why there is no session
+  ReplacedWeights replaced_;
   Weights weights_;
 };
 

@@ -2,8 +2,18 @@
 
 #include <atomic>
 
+#ifdef __APPLE__
+#include <TargetConditionals.h>
+#endif
+
 namespace coreml_ep::runtime {
 namespace {
+
+#ifdef __APPLE__
+constexpr bool kMacOS = TARGET_OS_OSX;
+#else
+constexpr bool kMacOS = false;
+#endif
 
 std::atomic<const HostTable*> installed_host = nullptr;
 
@@ -11,13 +21,23 @@ std::atomic<const HostTable*> installed_host = nullptr;
 
 void install_host(const HostTable* table) { installed_host = table; }
 
-bool has_core_ml() {
-  const HostTable* host = installed_host;
-  return host && host->has_core_ml();
+std::optional<NoCoreML> why_no_core_ml() {
+  if (const HostTable* host = installed_host) return host->why_no_core_ml();
+  return NoCoreML{"it is reached through Python, and this process has not imported onnxruntime_ep_coreml",
+                  kMacOS};
 }
 
 void warn_in_host(const std::string& message) {
   if (const HostTable* host = installed_host) host->warn(message.c_str());
+}
+
+bool host_is_interrupted() {
+  const HostTable* host = installed_host;
+  return host && host->interrupted();
+}
+
+void tell_host_of_failure() {
+  if (const HostTable* host = installed_host) host->run_failed();
 }
 
 std::shared_ptr<Accelerator> Accelerator::create(const OptionValues& options) {

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 
 #include "mil/builder.h"
 
@@ -17,10 +18,18 @@ using OptionValues = std::map<std::string, std::string>;
 using BuildProgram = std::function<mil::Program()>;  // the same program as the CPU plan was made from
 using RunOnCpu = std::function<void(std::span<const void* const> inputs, std::span<void* const> outputs)>;
 
-// Whether Backend=Auto means Core ML: this is a Mac, and a host that can predict has been installed.
-bool has_core_ml();
+struct NoCoreML {
+  std::string cause;
+  bool on_mac;
+};
+// Empty if Backend=Auto means Core ML: this is a Mac, and a host that can predict has been installed.
+std::optional<NoCoreML> why_no_core_ml();
 // Raises a Python warning, if there is a Python. Never call it while holding a mutex.
 void warn_in_host(const std::string& message);
+// Lets the host handle signals, and says whether one has ended the run. Never call it while holding a mutex.
+bool host_is_interrupted();
+// Call as a run fails, so that an interruption reaches the caller in place of the error.
+void tell_host_of_failure();
 
 class AcceleratedShape {
  public:
@@ -59,9 +68,11 @@ class Accelerator {
 
 // How the plugin, which holds no Python, reaches coremltools. The Python module installs one when imported.
 struct HostTable {
-  bool (*has_core_ml)();
+  std::optional<NoCoreML> (*why_no_core_ml)();
   std::shared_ptr<Accelerator> (*create)(const OptionValues& options);
   void (*warn)(const char* message);
+  bool (*interrupted)();
+  void (*run_failed)();
 };
 void install_host(const HostTable* table);  // it must last as long as the process
 

@@ -236,13 +236,15 @@ std::string_view Options::backend() const {
          "set XNNPACK_SOURCE_DIR to its source, and build again; or use Backend=CPU.");
   }
 #endif
-  if (backend == "CoreML" && !has_core_ml()) {
-    fail("Backend=CoreML needs macOS 14 or newer and the Python package, through which it predicts. Use ",
-         "Backend=Auto to choose by machine, or Backend=Simulator to try the Core ML path in Python. An app ",
-         "without Python can load the package that `ort-coreml export` writes.");
+  if (backend != "Auto" && backend != "CoreML") return backend;
+  const auto absent = why_no_core_ml();
+  if (absent && backend == "CoreML") {
+    fail(
+        "Backend=CoreML is not available: ", absent->cause,
+        ". Use Backend=Auto to choose by machine, or Backend=Simulator to try the Core ML path in Python. An "
+        "app without Python can load the package that `ort-coreml export` writes.");
   }
-  if (backend != "Auto") return backend;
-  return has_core_ml() ? "CoreML" : "CPU";
+  return absent ? "CPU" : "CoreML";
 }
 
 std::map<std::string, std::string> Options::ignored_on_cpu() const {

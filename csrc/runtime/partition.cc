@@ -47,10 +47,12 @@ struct Partition::Workspace {
   }
 
   // IOBinding lets one buffer be both an input and an output, as for a recurrent state.
-  const void* apart_from_outputs(const Tensor& input) {
+  // `in_place` is the plan if it may update the caller's buffers, and `input` is its next one.
+  const void* apart_from_outputs(const Tensor& input, const cpu::Plan* in_place) {
     const size_t bytes = input.type.bytes();
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (!overlap(input.data, bytes, outputs[i], output_bytes[i])) continue;
+      if (in_place && input.data == outputs[i] && in_place->updates_in_place(inputs.size(), i)) continue;
       const auto copy = mil::allocate(bytes);
       std::memcpy(copy.get(), input.data, bytes);
       return copies.emplace_back(copy).get();
@@ -82,9 +84,11 @@ class Partition::Loan {
   std::unique_ptr<Workspace> work_;
 };
 
-Partition::Partition(builders::Graph graph, const cpu::Settings& settings, Accelerator* accelerator, Log log)
+Partition::Partition(builders::Graph graph, const cpu::Settings& settings, Accelerator* accelerator, Log log,
+                     cpu::Denormals denormals)
     : lowering_(std::move(graph)),
       settings_(settings),
+      denormals_(denormals),
       log_(std::move(log)),
       accelerated_(accelerator ? accelerator->add_partition(lowering_.context()) : nullptr) {}
 
@@ -92,6 +96,8 @@ Partition::~Partition() = default;
 
 ShapeTable::Entry Partition::specialise(std::span<const Tensor> inputs, const std::string& key) const {
   const auto start = Clock::now();
+  const cpu::DenormalScope mode(
+      cpu::Denormals::keep);  // so that no program depends on the thread that built it
   auto shape = std::make_shared<Specialisation>();
   mil::Program program = lowering_.build(inputs);
   for (const mil::Port& port : program.inputs) {
@@ -170,8 +176,10 @@ void Partition::bind(const Specialisation& shape, const RunContext& context, Wor
     work.output_bytes.push_back(type.bytes());
   }
   work.inputs.clear();
+  // Core ML writes whole outputs, and if they prove wrong the CPU needs the inputs as they were.
+  const cpu::Plan* in_place = shape.accelerated ? nullptr : shape.plan.get();
   for (size_t i = 0; i < work.tensors.size(); ++i) {
-    if (!lowering_.needs_value(i)) work.inputs.push_back(work.apart_from_outputs(work.tensors[i]));
+    if (!lowering_.needs_value(i)) work.inputs.push_back(work.apart_from_outputs(work.tensors[i], in_place));
   }
   const uint64_t run = shape.noise.empty() ? 0 : noise_.next_run();
   for (const NoiseInput& input : shape.noise) {
@@ -182,15 +190,29 @@ void Partition::bind(const Specialisation& shape, const RunContext& context, Wor
 }
 
 void Partition::run_on_cpu(const cpu::Plan& plan, std::span<const void* const> inputs,
-                           std::span<void* const> outputs, std::byte* arena, const cpu::HostPool& pool) {
-  if (!profiling_) return plan.run(inputs, outputs, arena, {pool});
+                           std::span<void* const> outputs, std::byte* arena, const RunContext& context) {
+  cpu::RunOptions options{.pool = context.pool(),
+                          .denormals = denormals_,
+                          .terminate = context.terminate_flag(),
+                          .interrupted = host_is_interrupted};
+  if (!profiling_) return plan.run(inputs, outputs, arena, options);
   std::vector<cpu::StepTime> steps;
-  plan.run(inputs, outputs, arena, {pool, &steps});
+  options.profile = &steps;
+  plan.run(inputs, outputs, arena, options);
   const std::scoped_lock lock(mutex_);
   profile_.insert(profile_.end(), steps.begin(), steps.end());
 }
 
 void Partition::run(const RunContext& context) {
+  try {
+    serve(context);
+  } catch (const std::exception&) {
+    tell_host_of_failure();
+    throw;
+  }
+}
+
+void Partition::serve(const RunContext& context) {
   const Loan loan(*this);
   Workspace& work = *loan;
   work.tensors.resize(lowering_.graph().inputs.size());
@@ -200,7 +222,7 @@ void Partition::run(const RunContext& context) {
   const auto start = Clock::now();
   bind(*shape, context, work);
   const auto on_cpu = [&](std::span<const void* const> inputs, std::span<void* const> outputs) {
-    run_on_cpu(*shape->plan, inputs, outputs, work.memory.get(), context.pool());
+    run_on_cpu(*shape->plan, inputs, outputs, work.memory.get(), context);
   };
   bool accelerated = false;
   if (shape->accelerated) {

@@ -2,6 +2,7 @@
 // Core ML serve the run where the session has it. Several threads may run it at once.
 #pragma once
 
+#include "mil/mutex.h"
 #include "runtime/lowering.h"
 #include "runtime/noise.h"
 #include "runtime/shape_table.h"
@@ -14,6 +15,7 @@ class RunContext {
   virtual Tensor input(size_t index) const = 0;
   virtual void* allocate_output(size_t index, const mil::Shape& shape) const = 0;
   virtual cpu::HostPool pool() const = 0;
+  virtual const bool* terminate_flag() const { return nullptr; }
 
  protected:
   ~RunContext() = default;
@@ -25,7 +27,8 @@ using Log = std::function<void(Severity severity, const std::string& message)>;
 class Partition {
  public:
   // Without an accelerator, the CPU back end serves every run.
-  Partition(builders::Graph graph, const cpu::Settings& settings, Accelerator* accelerator, Log log);
+  Partition(builders::Graph graph, const cpu::Settings& settings, Accelerator* accelerator, Log log,
+            cpu::Denormals denormals = cpu::Denormals::keep);
   ~Partition();
 
   // Does the first run's work ahead of time if the model fixes the shapes.
@@ -48,18 +51,20 @@ class Partition {
   ShapeTable::Entry specialise(std::span<const Tensor> inputs, const std::string& key) const;
   void bind(const Specialisation& shape, const RunContext& context, Workspace& work);
   void run_on_cpu(const cpu::Plan& plan, std::span<const void* const> inputs, std::span<void* const> outputs,
-                  std::byte* arena, const cpu::HostPool& pool);
+                  std::byte* arena, const RunContext& context);
+  void serve(const RunContext& context);
 
   const Lowering lowering_;
   const cpu::Settings settings_;
+  const cpu::Denormals denormals_;
   const Log log_;
   std::shared_ptr<AcceleratedPartition> accelerated_;
   ShapeTable shapes_;
   NoiseSource noise_;
   RunCounter counter_;
-  std::mutex specialising_;  // so that two new shapes do not both pack the weights
+  mil::Mutex specialising_;  // so that two new shapes do not both pack the weights
 
-  std::mutex mutex_;  // for the members below
+  mil::Mutex mutex_;  // for the members below
   std::vector<std::unique_ptr<Workspace>> idle_;
   std::vector<cpu::StepTime> profile_;
   std::atomic<bool> profiling_ = false;

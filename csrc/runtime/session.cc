@@ -6,7 +6,7 @@ namespace coreml_ep::runtime {
 namespace {
 
 struct Mailbox {
-  std::mutex mutex;
+  mil::Mutex mutex;
   std::map<std::string, std::weak_ptr<Session>> sessions;
 };
 
@@ -25,9 +25,10 @@ std::string key_of(const builders::Graph& graph, const builders::GraphNode& node
 
 }  // namespace
 
-Session::Session(Options options, bool inspect, Log log)
+Session::Session(Options options, bool inspect, cpu::Denormals denormals, Log log)
     : options_(std::move(options)),
       inspect_(inspect),
+      denormals_(denormals),
       log_(std::move(log)),
       backend_(inspect ? "CPU" : options_.backend()) {
   if (inspect) return;
@@ -41,6 +42,12 @@ Session::Session(Options options, bool inspect, Log log)
     accelerator_ = Accelerator::create(values);
     return;
   }
+  if (options_.text("Backend") == "Auto" && options_.text("Precision") != "BFloat16") {
+    if (const auto absent = why_no_core_ml(); absent && absent->on_mac) {
+      warn("Backend=Auto uses the CPU back end, because Core ML is not available: " + absent->cause +
+           ". Set Backend=CPU to silence this warning.");
+    }
+  }
   for (const auto& [key, reason] : options_.ignored_on_cpu()) {
     const bool awaited = key == "ProfileComputePlan" && options_.flag(key);
     log_(awaited ? Severity::warning : Severity::info, mil::text(key, " has no effect: ", reason, "."));
@@ -48,6 +55,7 @@ Session::Session(Options options, bool inspect, Log log)
 }
 
 void Session::warn(const std::string& message) {
+  if (std::ranges::count(warnings_, message) > 0) return;
   warnings_.push_back(message);
   log_(Severity::warning, message);
   warn_in_host(message);
@@ -77,6 +85,16 @@ void Session::note_refusals(const Offer& offer, const partition::Placement& plac
   if (offer.body_of.empty()) last_round_ = std::exchange(this_round_, {});
 }
 
+// In the main graph, RequireStaticInputShapes is the only option that refuses nodes.
+void Session::warn_if_nothing_is_static(const partition::Placement& placement) {
+  if (inspect_ || !partitions_.empty() || !placement.pieces.empty()) return;
+  if (std::ranges::count(placement.refusals, partition::Cause::option, &partition::Refusal::cause) == 0)
+    return;
+  warn(
+      "RequireStaticInputShapes=1 leaves the whole model to ONNX Runtime, because its shapes are not fixed. "
+      "Remove the option, or fix the sizes with SessionOptions.add_free_dimension_override_by_name.");
+}
+
 std::vector<std::vector<int>> Session::place(const Offer& offer) {
   std::vector<bool> assigned;
   for (const std::string& provider : offer.providers) assigned.push_back(!provider.empty());
@@ -87,6 +105,7 @@ std::vector<std::vector<int>> Session::place(const Offer& offer) {
                         .enable_on_bodies = options_.flag("EnableOnSubgraphs"),
                         .require_static_shapes = options_.flag("RequireStaticInputShapes")});
   note_refusals(offer, placement);
+  if (offer.body_of.empty()) warn_if_nothing_is_static(placement);
 
   offered_body_of_ = offer.body_of;
   offered_boundaries_.clear();
@@ -112,7 +131,8 @@ std::shared_ptr<Partition> Session::compile(builders::Graph graph) {
                                  boundary ? ". It is apart because " + boundary->reason : "", "."));
   const cpu::Settings settings{.bfloat16 = options_.text("Precision") == "BFloat16",
                                .xnnpack = backend_ == "XNNPACK"};
-  auto partition = std::make_shared<Partition>(std::move(graph), settings, accelerator_.get(), log_);
+  auto partition =
+      std::make_shared<Partition>(std::move(graph), settings, accelerator_.get(), log_, denormals_);
   if (!inspect_) partition->prepare();
   partitions_.push_back({partition, offered_body_of_, std::move(boundary)});
   return partition;

@@ -42,7 +42,7 @@ struct Offer {
 
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  Session(Options options, bool inspect, Log log);
+  Session(Options options, bool inspect, cpu::Denormals denormals, Log log);
 
   // The nodes of each partition. Bodies come before the graph that holds them, and all may come again.
   std::vector<std::vector<int>> place(const Offer& offer);
@@ -62,9 +62,11 @@ class Session : public std::enable_shared_from_this<Session> {
  private:
   void warn(const std::string& message);
   void note_refusals(const Offer& offer, const partition::Placement& placement);
+  void warn_if_nothing_is_static(const partition::Placement& placement);
 
   const Options options_;
   const bool inspect_;
+  const cpu::Denormals denormals_;
   const Log log_;
   const std::string backend_;
   std::shared_ptr<Accelerator> accelerator_;

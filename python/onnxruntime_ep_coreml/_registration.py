@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import re
 import sys
-import threading
 from pathlib import Path
 from typing import Unpack
 
 from . import _core
 from ._options import ProviderOptions, parse_options
+from .coreml.forks import fork_safe_lock
 
 # The first release in which `providers=[(name, options)]` reaches a plugin and reads back.
 _OLDEST_RUNTIME = (1, 26)
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 def get_ep_name() -> str:
@@ -44,8 +44,8 @@ def register() -> None:
 def provider(**options: Unpack[ProviderOptions]) -> tuple[str, dict[str, str]]:
     """Register the provider and return its entry for a session's `providers`.
 
-    A wrong option raises ValueError here, where ONNX Runtime would print it and fall back to its own CPU
-    provider. Keys may also be spelled as in a provider dictionary: `provider(**{"Precision": "Float16"})`.
+    A wrong option raises ValueError here, before a model is loaded.
+    Keys may also be spelled as in a provider dictionary: `provider(**{"Precision": "Float16"})`.
     """
     parsed = parse_options(options)
     register()

@@ -115,7 +115,8 @@ void run_bad_index(runtime::Partition& partition) {
 
 std::shared_ptr<runtime::Session> open_session(const mil::ConstantRef& weights) {
   const runtime::Options options(runtime::OptionList{{"Backend", "CPU"}});
-  auto session = std::make_shared<runtime::Session>(options, false, [](auto, const std::string&) {});
+  auto session = std::make_shared<runtime::Session>(options, /*inspect=*/false, cpu::Denormals::keep,
+                                                    [](auto, const std::string&) {});
   session->compile(make_graph(weights));
   return session;
 }

@@ -1,0 +1,65 @@
+"""A KV cache that IOBinding makes both the past and the present."""
+
+import numpy as np
+import onnxruntime as ort
+
+from harness import assert_close, assert_placed, make_model, open_reference, open_session
+
+CAPACITY = 12
+
+
+def decoder(more_outputs="", more_nodes=""):
+    cache = f"float[1,2,{CAPACITY},8]"
+    return make_model(f"""(float[1,S,32] q, float[1,S,16] k, float[1,S,16] v, {cache} pk, {cache} pv,
+            int32[1] last, int32 total) => (float[1,S,32] y, {cache} nk, {cache} nv {more_outputs}) {{
+        y, nk, nv = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(
+            q, k, v, pk, pv, last, total)
+        {more_nodes} }}""")
+
+
+def decode(session):
+    """Every output after a prompt, two tokens, and one more after a rewind."""
+    rng = np.random.default_rng(0)
+    keys, values = (
+        ort.OrtValue.ortvalue_from_numpy(rng.standard_normal((1, 2, CAPACITY, 8), np.float32)) for _ in "kv"
+    )
+    seen = []
+    for new, total in [(3, 3), (1, 4), (1, 5), (1, 3)]:
+        feeds = {
+            name: rng.standard_normal((1, new, n), np.float32)
+            for name, n in zip("qkv", (32, 16, 16), strict=True)
+        }
+        feeds |= {"last": np.int32([total - 1]), "total": np.array(total, np.int32)}
+        binding, shared = session.io_binding(), {"nk": keys, "nv": values}
+        inputs = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in feeds.items()}
+        for name, value in (inputs | {"pk": keys, "pv": values}).items():
+            binding.bind_ortvalue_input(name, value)
+        for output in session.get_outputs():
+            if output.name in shared:
+                binding.bind_ortvalue_output(output.name, shared[output.name])
+            else:
+                binding.bind_output(output.name)
+        session.run_with_iobinding(binding)
+        seen.append([array.copy() for array in binding.copy_outputs_to_cpu()])
+    return seen
+
+
+def test_the_rows_beyond_the_sequence_stay_as_they_were():
+    session = open_session(decoder())
+    assert_placed(session)
+    for ours, theirs in zip(decode(session), decode(open_reference(decoder())), strict=True):
+        for actual, expected in zip(ours, theirs, strict=True):
+            assert_close(actual, expected)
+
+
+def test_another_reader_of_the_past_sees_it_unchanged(backend):
+    model = decoder(f", float[1,2,{CAPACITY},8] change", "change = Sub(nk, pk)")
+    session = open_session(model, Backend=backend, CPUFallback=0)
+    assert_placed(session)
+    steps = decode(session)
+    for before, after, reference in zip(
+        steps, steps[1:], decode(open_reference(decoder()))[1:], strict=False
+    ):
+        assert_close(after[0], reference[0])
+        assert_close(after[3][:, :, :3], (after[1] - before[1])[:, :, :3])
+        assert after[3].any()
