@@ -1,11 +1,14 @@
-"""Reads a model's graph, or says what is wrong with its files. ONNX Runtime only says that parsing failed."""
+"""Reads a model's graph and inputs, or says what is wrong with its files, which ONNX Runtime does not."""
 
 from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
@@ -19,6 +22,42 @@ _OTHER_FORMATS = {
 }
 _LARGEST_PROTOBUF = 2**31
 _ORT_IDENTIFIER = b"ORTM"  # a FlatBuffer has its identifier after a 4-byte offset
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: np.dtype[Any] | None  # None for a sequence, map or optional
+    sizes: tuple[int | str | None, ...] | None  # numbers, names and unknowns; None if the rank is unknown
+    has_default: bool
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.sizes is not None and all(isinstance(size, int) for size in self.sizes)
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    proto: onnx.ModelProto  # without its external data
+    inputs: dict[str, Input]
+
+    @property
+    def required(self) -> list[Input]:
+        return [each for each in self.inputs.values() if not each.has_default]
+
+
+def _size_of(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return dim.dim_param if dim.dim_param not in ("", "?") else None
+
+
+def _describe(value: onnx.ValueInfoProto, has_default: bool) -> Input:
+    tensor = value.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
+    sizes = tuple(map(_size_of, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return Input(value.name, dtype, sizes, has_default)
 
 
 def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -116,7 +155,7 @@ def _check_external_data(path: Path, graph: onnx.GraphProto) -> None:
             raise ValueError(f"{file} is truncated: it has {found:,} bytes, and {path} needs {size:,}.")
 
 
-def load_graph(path: Path) -> onnx.ModelProto:
+def load_graph(path: Path) -> ModelFile:
     """Return the model without its external data, or raise ValueError naming the file and the cause."""
     try:
         _check_is_file(path)
@@ -124,4 +163,6 @@ def load_graph(path: Path) -> onnx.ModelProto:
         _check_external_data(path, proto.graph)
     except OSError as error:
         raise ValueError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
-    return proto
+    defaults = {tensor.name for tensor in proto.graph.initializer}
+    inputs = {value.name: _describe(value, value.name in defaults) for value in proto.graph.input}
+    return ModelFile(path, proto, inputs)

@@ -21,37 +21,58 @@ def check_known(given: Iterable[str], known: Collection[str], kind: str) -> None
             raise ValueError(f'The model has no {kind} "{name}". It has: {", ".join(known) or "none"}.')
 
 
-def _check_fits(name: str, shape: Sequence[int], declared: Declared) -> None:
-    """ONNX Runtime shows an unknown rank as it does a scalar, so no shape contradicts that."""
-    pairs = zip(declared, shape, strict=False)
-    agrees = all(not isinstance(fixed, int) or fixed == size for fixed, size in pairs)
-    if min(shape, default=0) < 0 or (declared and (len(shape) != len(declared) or not agrees)):
+def _check_fits(name: str, shape: Sequence[int], declared: Declared | None) -> None:
+    fits = declared is None or (
+        len(shape) == len(declared)
+        and all(own == size for own, size in zip(declared, shape, strict=True) if isinstance(own, int))
+    )
+    if min(shape, default=0) < 0 or not fits:
         raise ValueError(
             f"The input {name} has the shape {shape_text(declared)}, so it cannot be {shape_text(shape)}."
         )
 
 
+def bind_sizes(
+    declared: Mapping[str, Declared | None], shapes: Shapes, dims: Mapping[str, int]
+) -> tuple[dict[str, tuple[int, ...]], dict[str, Declared | None]]:
+    """The shapes that are settled, and what is known of the others. None stands for an unknown rank.
+
+    A shape that is given binds its symbolic sizes for the other inputs. Raises ValueError if it does not fit.
+    """
+    sizes: dict[str, int] = {}
+    for name, shape in shapes.items():
+        sizes |= {
+            own: size for own, size in zip(declared[name] or (), shape, strict=False) if isinstance(own, str)
+        }
+    sizes |= dims
+    settled: dict[str, tuple[int, ...]] = {}
+    unsettled: dict[str, Declared | None] = {}
+    for name, written in declared.items():
+        own = shapes.get(name, written)
+        bound = (
+            None
+            if own is None
+            else [sizes.get(size, size) if isinstance(size, str) else size for size in own]
+        )
+        numbers = tuple(int(size) for size in bound or () if not isinstance(size, str | None))
+        if bound is None or len(numbers) < len(bound):
+            unsettled[name] = bound
+        else:
+            _check_fits(name, numbers, written)
+            settled[name] = numbers
+    return settled, unsettled
+
+
 def resolve_shapes(
     declared: Mapping[str, Declared], shapes: Shapes, dims: Mapping[str, int]
 ) -> dict[str, tuple[int, ...]]:
-    """A shape that is given binds its symbolic sizes for the other inputs. Raises ValueError for a gap."""
+    """The shape of every input of a session. Raises ValueError for a wrong name or a gap."""
     symbols = sorted({size for shape in declared.values() for size in shape if isinstance(size, str)})
     check_known(shapes, declared, "input")
     check_known(dims, symbols, "symbolic size")
-    resolved = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
-    sizes: dict[str, int] = {}
-    for name, shape in resolved.items():
-        sizes |= {key: size for key, size in zip(declared[name], shape, strict=False) if isinstance(key, str)}
-    sizes |= {key: int(size) for key, size in dims.items()}
-    gaps = []
-    for name, written in declared.items():
-        if name not in resolved:
-            bound = [sizes.get(size, size) if isinstance(size, str) else size for size in written]
-            resolved[name] = tuple(size for size in bound if isinstance(size, int))
-            if len(resolved[name]) < len(bound):
-                gaps.append(f"{name} has the shape {shape_text(bound)}")
-                continue
-        _check_fits(name, resolved[name], written)
-    if gaps:
+    # ONNX Runtime shows an unknown rank as it does a scalar, so no shape contradicts that.
+    ranked = {name: own if own or name not in shapes else None for name, own in declared.items()}
+    settled, unsettled = bind_sizes(ranked, shapes, dims)
+    if gaps := [f"{name} has the shape {shape_text(shape)}" for name, shape in unsettled.items()]:
         raise ValueError(f"The input {'; '.join(gaps)}. Give every open size a number.")
-    return {name: resolved[name] for name in declared}
+    return settled

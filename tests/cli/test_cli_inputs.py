@@ -49,7 +49,7 @@ def test_any_shape_reads_back(shape, separator):
         (["--dim", "batch=1"], ["--shape ids=1xN", "--dim length=N"]),
         (["--shape", "id=1x4"], ['no input "id"', 'Did you mean "ids"?']),
         (["--dim", "len=4"], ['Did you mean "length"?']),
-        (["--shape", "ids=4"], ["[batch, length]", "cannot be 4"]),
+        (["--shape", "ids=4"], ["[batch, length]", "cannot be [4]"]),
         (["--shape", "ids=-1x4"], ['cannot read "-1x4"']),
         (["--shape", "ids=1x16,000"], ['cannot read "1x16,000"']),
         (["--dim", "length=1,128"], ["one number"]),
@@ -138,7 +138,7 @@ def test_inputs_that_a_file_lacks_are_made_up_to_match(cli, encoder):
         (lambda path: np.savez(path, {"ids": IDS}), "numpy.savez(path, **feeds)"),
         (lambda path: np.savez(path), "no arrays"),
         (lambda path: np.savez(path, tokens=IDS), 'no input "tokens"'),
-        (lambda path: np.savez(path, ids=IDS[0]), "cannot be 3"),
+        (lambda path: np.savez(path, ids=IDS[0]), "cannot be [3]"),
         (lambda path: np.savez(path, ids=IDS + 0.5), "ids is int64"),
     ],
 )

@@ -12,12 +12,11 @@ from typing import Any, Literal
 import numpy as np
 import onnx
 
-from .._model_file import bodies
+from .._model_file import ModelFile, bodies
 from .._results import first_few
 from ..coreml import checks
 from ..coreml.settings import wants_fp16
 from .input_files import Array
-from .model_file import ModelFile
 from .workload import Workload, backend_of, open_session, session_settings
 
 Verdict = Literal["passed", "inconclusive", "failed"]

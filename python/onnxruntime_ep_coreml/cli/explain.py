@@ -10,7 +10,7 @@ import typer
 from .._explain import explain as explain_model
 from . import flags
 from .costs import by_node, time_nodes
-from .terminal import BadInputError, Status, check_writable, progress, say, show_json
+from .terminal import Status, as_bad_input, check_writable, progress, say, show_json
 from .workload import Request
 
 
@@ -42,10 +42,8 @@ def explain(
     is_fixed = all(each.is_fixed for each in request.model.required)
     workload = request.workload() if shape or dim or value or inputs or (html and is_fixed) else None
     with progress(f"Reading {path.name}") as show:
-        try:
+        with as_bad_input():  # the shapes may not suit the model
             result = explain_model(path, shapes=workload.shapes if workload else None, options=options)
-        except ValueError as error:  # the shapes do not suit the model
-            raise BadInputError(str(error)) from error
         costs = None
         # Only a run tells the shapes of a later partition.
         if workload and (html or any(partition.core_ml is None for partition in result.partitions)):

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import psutil
 
+from .._model_file import Input, ModelFile
 from .flags import Shape, match_name, read_number, shape_text, split_named
 from .input_files import Array
-from .model_file import Input, ModelFile
 from .shapes import Sizes, resolve
 from .terminal import BadInputError, byte_count
 

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from .. import _core
-from .terminal import BadInputError
+from .terminal import BadInputError, as_bad_input
 
 Shape = tuple[int, ...]
 
@@ -122,10 +122,8 @@ def read_options(typed: Iterable[str] | None, *, must_be_available: bool = True)
         if not value or not _trim(value[0]):
             raise BadInputError(f'--option "{text}" has no value. Write it as in --option Precision=Float16.')
         pairs.append((_trim(key), _trim(value[0])))
-    try:
+    with as_bad_input():
         return _core.parse_options(pairs, must_be_available)
-    except ValueError as error:
-        raise BadInputError(str(error)) from error
 
 
 def match_name(typed: str, names: Collection[str], kind: str, source: str) -> str:

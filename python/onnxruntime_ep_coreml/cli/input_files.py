@@ -16,9 +16,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from .._model_file import is_lfs_pointer
+from .._model_file import Input, ModelFile, is_lfs_pointer
 from .flags import listed, match_name
-from .model_file import Input, ModelFile
 from .tables import read_table
 from .terminal import BadInputError
 

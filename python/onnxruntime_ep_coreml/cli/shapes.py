@@ -1,4 +1,4 @@
-"""Works out every input's shape from --shape, --dim and the shapes of real inputs."""
+"""Reads --shape and --dim, and says which of them a model still needs."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import shlex
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 
-from .._shapes import Declared
+from .._model_file import ModelFile
+from .._shapes import Declared, bind_sizes
 from .._shapes import shape_text as declared_text
 from .flags import Shape, listed, match_name, read_sizes, shape_text, split_named
-from .model_file import Input, ModelFile
-from .terminal import BadInputError
+from .terminal import BadInputError, as_bad_input
 
 _MAX_SHAPE_FLAGS = 4  # a decoder has dozens of inputs, but few named sizes
 
@@ -66,20 +66,6 @@ def read_choices(model: ModelFile, shapes: Iterable[str] | None, dims: Iterable[
     return [choice for i, choice in enumerate(choices) if choice not in choices[:i]]
 
 
-def _check_fits(each: Input, shape: Shape, dims: Mapping[str, int]) -> None:
-    if each.sizes is None:
-        return
-    pairs = list(zip(each.sizes, shape, strict=False))
-    if len(shape) != len(each.sizes) or any(isinstance(own, int) and own != size for own, size in pairs):
-        raise BadInputError(f"The input {each.name} is {each.declared}, so it cannot be {shape_text(shape)}.")
-    for own, size in pairs:
-        if isinstance(own, str) and dims.get(own, size) != size:
-            raise BadInputError(
-                f"--dim makes {own} {dims[own]}, but the input {each.name} is {shape_text(shape)}, "
-                f"which makes it {size}."
-            )
-
-
 def _missing(unsettled: Mapping[str, Declared | None]) -> BadInputError:
     """Asks for each named size once, and for the whole shape of an input that has a size without a name."""
 
@@ -103,23 +89,16 @@ def _missing(unsettled: Mapping[str, Declared | None]) -> BadInputError:
 
 def resolve(model: ModelFile, sizes: Sizes, *, partial: bool = False) -> dict[str, Shape]:
     """The shape of every tensor that must be fed. With `partial`, those that are still open are left out."""
-    known = dict(sizes.dims)
+    fed = {each.name for each in model.required if each.dtype is not None} | sizes.shapes.keys()
+    declared = {name: each.sizes for name, each in model.inputs.items() if name in fed}
+    with as_bad_input():
+        shapes, unsettled = bind_sizes(declared, sizes.shapes, sizes.dims)
     for name, shape in sizes.shapes.items():
-        _check_fits(model.inputs[name], shape, sizes.dims)
-        for own, size in zip(model.inputs[name].sizes or (), shape, strict=False):
-            if isinstance(own, str):
-                known.setdefault(own, size)
-    shapes = {}
-    unsettled: dict[str, Declared | None] = {}
-    for each in model.inputs.values():
-        if each.name in sizes.shapes:
-            shapes[each.name] = sizes.shapes[each.name]
-        elif not each.has_default and each.dtype is not None:
-            filled = [known.get(size, size) if isinstance(size, str) else size for size in each.sizes or ()]
-            if each.sizes is not None and all(isinstance(size, int) for size in filled):
-                shapes[each.name] = tuple(size for size in filled if isinstance(size, int))
-            else:
-                unsettled[each.name] = None if each.sizes is None else filled
+        for own, size in zip(declared[name] or (), shape, strict=False):
+            if isinstance(own, str) and sizes.dims.get(own, size) != size:
+                raise BadInputError(
+                    f"--dim makes {own} {sizes.dims[own]}, but the input {name} makes it {size}."
+                )
     if unsettled and not partial:
         raise _missing(unsettled)
     return shapes

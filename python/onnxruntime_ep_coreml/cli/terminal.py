@@ -38,6 +38,15 @@ class BadInputError(ValueError):
     """A flag or a file is wrong. The message says which, and what to do."""
 
 
+@contextmanager
+def as_bad_input() -> Iterator[None]:
+    """For a call whose ValueError means that a flag or a file is wrong."""
+    try:
+        yield
+    except ValueError as error:
+        raise BadInputError(str(error)) from error
+
+
 def _console(*, stderr: bool = False) -> Console:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:

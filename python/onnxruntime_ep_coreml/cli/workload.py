@@ -12,14 +12,14 @@ import onnx
 import onnxruntime as ort
 
 from .. import _core
+from .._model_file import ModelFile, load_graph
 from .._registration import get_ep_name, register
 from ..coreml.settings import has_core_ml
 from .feeds import known_sizes, make_feeds, read_values
 from .flags import listed, shape_text
 from .input_files import Array, read_inputs
-from .model_file import ModelFile, read_model
 from .shapes import Sizes, read_choices, resolve
-from .terminal import BadInputError
+from .terminal import BadInputError, as_bad_input
 
 # Nothing may put a right answer in the place of the one that is being checked.
 UNAIDED = {"CPUFallback": "0", "VerifyFirstRun": "0", "CompileMode": "Blocking"}
@@ -92,7 +92,8 @@ class Request:
         inputs: Path | None,
         seed: int = 0,
     ) -> Request:
-        model = read_model(path)
+        with as_bad_input():
+            model = load_graph(path.expanduser())
         arrays = read_inputs(inputs, model) if inputs else {}
         return cls(model, read_choices(model, shapes, dims), arrays, read_values(model, values), seed)
 
