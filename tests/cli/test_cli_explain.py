@@ -65,8 +65,11 @@ def test_the_page_counts_nodes_until_it_can_time_them(cli, encoder, words, headi
 
 
 def test_names_stay_text(cli, divided):
-    cli("explain", divided, "--html", "plain.html")
     model = onnx.load(divided)
+    for i, node in enumerate(model.graph.node):
+        node.name = f"scope/{i}"  # as the slash in HOSTILE makes one
+    onnx.save(model, divided)
+    cli("explain", divided, "--html", "plain.html")
     for i, node in enumerate(model.graph.node):
         node.name = f"{HOSTILE}{i}"
     model.graph.input[0].name = model.graph.node[0].input[0] = model.graph.node[0].input[1] = HOSTILE
@@ -89,3 +92,11 @@ def test_the_page_lists_each_of_3000_nodes(cli, save):
     page = Page("page.html")
     assert page.tags["tr"] == 3001
     assert "/block.29/n2999" in page.text
+
+
+def test_the_map_adds_up_scopes_and_needs_no_library(cli, save, tmp_path):
+    nodes = '["/a/x/n"] p = Sin(v) ["/a/y/n"] q = Sin(p) ["/b/n"] r = Cos(q) [last] y = Tanh(r)'
+    cli("explain", save(f"(float[N] v) => (float[N] y) {{ {nodes} }}"), "--html", "page.html")
+    boxes = {"Model: 4 nodes", "Partition 0: 4 nodes", "a: 2 nodes", "x: 1 node", "b: 1 node", "Tanh: 1 node"}
+    assert boxes <= set(Page("page.html").text)
+    assert (tmp_path / "page.html").stat().st_size < 20_000

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import html
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import resources
 
 import jinja2
-import plotly.graph_objects as go
 
 from .._explain import Explanation, Partition
 from .._results import counted, printable
@@ -18,8 +16,8 @@ from .terminal import duration
 
 _COLOURS = ("#2f6fb3", "#23856d", "#7a56b0", "#a8497f", "#4f7f26", "#1c7f99")
 _LEFT_COLOUR = "#b45309"
+_ROOT_COLOUR = "#57606a"
 _MAX_SCOPES = 8  # a name such as /encoder/layer.0/attention/MatMul has three
-_MAX_LABEL = 40
 
 
 @dataclass(frozen=True)
@@ -48,6 +46,15 @@ class Part:
         return Counter(row.op_type for row in self.rows).most_common()
 
 
+@dataclass
+class Box:
+    """A scope or a node in the flame graph."""
+
+    colour: str
+    weight: float = 0  # with all that it holds
+    inside: dict[str, Box] = field(default_factory=dict)
+
+
 def _parts(explanation: Explanation, costs: list[NodeCost] | None) -> list[Part]:
     seconds = {(cost.partition, cost.node): cost.seconds for cost in costs or ()}
 
@@ -73,49 +80,18 @@ def _parts(explanation: Explanation, costs: list[NodeCost] | None) -> list[Part]
     return parts
 
 
-def _label(text: str) -> str:
-    """Plotly reads tags in its labels."""
-    short = text if len(text) <= _MAX_LABEL else f"…{text[-_MAX_LABEL:]}"
-    return html.escape(printable(short), quote=False)
-
-
-def _treemap(parts: list[Part], timed: bool) -> str:
+def _flame_graph(parts: list[Part]) -> Box:
     """Nodes nest by the scopes in their names, or else by operator."""
-    own: dict[tuple[str, ...], float] = {}
-    weights: dict[tuple[str, ...], float] = {}  # with all that a box holds
+    root = Box(_ROOT_COLOUR)
     for part in parts:
         for row in (row for row in part.rows if row.weight):
             *scopes, last = [each for each in row.name.split("/") if each] or [row.name]
-            path = ("Model", part.title, *(scopes[:_MAX_SCOPES] or [row.op_type]), last)
-            own[path] = own.get(path, 0) + row.weight
-            for depth in range(1, len(path) + 1):
-                weights[path[:depth]] = weights.get(path[:depth], 0) + row.weight
-    ids = {path: str(number) for number, path in enumerate(weights)}
-    colours = {part.title: part.colour for part in parts}
-    treemap = go.Treemap(
-        ids=list(ids.values()),
-        parents=[ids.get(path[:-1], "") for path in weights],
-        labels=[_label(path[-1]) for path in weights],
-        values=[own.get(path, 0) for path in weights],
-        text=[duration(weight) if timed else counted(int(weight), "node") for weight in weights.values()],
-        marker={
-            "colors": [colours[path[1]] if len(path) > 1 else "#57606a" for path in weights],
-            "line": {"color": "white", "width": 0.5},
-        },
-        textfont={"color": "white"},
-        hoverinfo="label+text+percent root",
-        maxdepth=6,
-        pathbar={"thickness": 28},
-        tiling={"pad": 0},
-    )
-    layout = {
-        "margin": {"t": 24, "l": 0, "r": 0, "b": 0},
-        "paper_bgcolor": "rgba(0,0,0,0)",
-        "template": "none",
-        "uniformtext": {"minsize": 11, "mode": "hide"},
-    }
-    figure = go.Figure(treemap, layout)
-    return str(figure.to_html({"displayModeBar": False}, full_html=False, default_height=480, div_id="map"))
+            box = root
+            box.weight += row.weight
+            for name in (part.title, *(scopes[:_MAX_SCOPES] or [row.op_type]), last):
+                box = box.inside.setdefault(name, Box(part.colour))
+                box.weight += row.weight
+    return root
 
 
 def render(title: str, explanation: Explanation, costs: list[NodeCost] | None, inputs: str) -> str:
@@ -131,5 +107,5 @@ def render(title: str, explanation: Explanation, costs: list[NodeCost] | None, i
         total=sum(part.weight for part in parts) or 1,
         timed=costs is not None,
         inputs=inputs,
-        treemap=_treemap(parts, costs is not None),
+        root=_flame_graph(parts),
     )
