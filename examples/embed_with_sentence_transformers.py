@@ -16,9 +16,9 @@ MODEL = "Xenova/all-MiniLM-L6-v2"
 
 
 def with_sentence_transformers(sentences: list[str]) -> Any:
-    # Its default is the first provider that ONNX Runtime lists, which need not be the CPU's.
-    files = {"file_name": "onnx/model.onnx", "provider": "CPUExecutionProvider"}
-    model = SentenceTransformer(MODEL, backend="onnx", device="cpu", model_kwargs=files)
+    model = SentenceTransformer(
+        MODEL, backend="onnx", device="cpu", model_kwargs={"file_name": "onnx/model.onnx"}
+    )
     return model.encode(sentences, normalize_embeddings=True)
 
 
