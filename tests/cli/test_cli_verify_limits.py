@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxruntime_ep_coreml.cli.agreement import Reference
+from onnxruntime_ep_coreml.cli import agreement
 from onnxruntime_ep_coreml.cli.workload import Request, open_session, session_settings
 
 ROOTS = "(float[N,4] x) => (float[N,4] y, float[N,4] z) { y = Sqrt(x) z = Tanh(x) }"
@@ -62,4 +62,13 @@ def test_only_that_rounding_is_allowed_for(int4, level, output, factor, verdict)
     workload = Request.read(int4(level), (), (), (), None).workload()
     outputs = workload.run(open_session(workload.model.path, None, session_settings()))
     outputs[output] *= factor
-    assert Reference(workload).judge(outputs, 1e-3).verdict == verdict
+    assert agreement.Reference(workload).judge(outputs, 1e-3).verdict == verdict
+
+
+def test_a_large_difference_is_not_put_down_to_rounding(int4, monkeypatch):
+    monkeypatch.setattr(agreement, "_MAX_ROUNDING", 2e-3)
+    workload = Request.read(int4(4), (), (), (), None).workload()
+    rounded, plain = workload.run(open_session(workload.model.path, None, session_settings()))
+    result = agreement.Reference(workload).judge([rounded * np.float32(1.003), plain], 1e-3)
+    assert result.verdict == "inconclusive"
+    assert "could hide a fault" in str(result)

@@ -25,7 +25,7 @@ Verdict = Literal["passed", "inconclusive", "failed"]
 _SHARE = 0.5
 # Two correct ways of rounding give errors of about the same size, but not the same errors.
 ROUNDING_MARGIN = 2
-# If rounding moves an output by more than this share of its largest value, it could hide a fault.
+# A difference above this share of the largest value could be a fault, even if rounding explains it.
 _MAX_ROUNDING = 0.1
 
 
@@ -62,7 +62,7 @@ class Agreement:
                 f"Inconclusive: on these inputs ONNX Runtime gives only NaN, infinity or no elements for "
                 f"{first_few(blank)}, so there is nothing to compare. Give real inputs with --inputs."
             )
-        if rounding > _MAX_ROUNDING:
+        if rounding and self.error > _MAX_ROUNDING:
             return f"Inconclusive: the outputs differ {amount}. So much rounding could hide a fault."
         return (
             f"Inconclusive: the outputs differ {amount}, but so do two runs of ONNX Runtime, with and "
@@ -171,8 +171,9 @@ class Reference:
             )
         if self._unrounded and math.isfinite(rounding := error_of(theirs, self._unrounded[index])):
             output = replace(output, rounding=rounding)
-            if error_of(ours, self._unrounded[index]) <= tolerance + ROUNDING_MARGIN * rounding:
-                return replace(output, verdict="inconclusive") if rounding > _MAX_ROUNDING else output
+            if (own := error_of(ours, self._unrounded[index])) <= tolerance + ROUNDING_MARGIN * rounding:
+                is_close = min(own, output.error) <= _MAX_ROUNDING
+                return output if is_close else replace(output, verdict="inconclusive")
         excused = self._spreads[index] >= _SHARE * output.error
         return replace(output, verdict="inconclusive" if excused else "failed")
 
