@@ -96,6 +96,7 @@ def test_every_input_with_an_open_size_is_named():
         coreml.explain(ENCODER, dims={"B": 2})
 
 
+@pytest.mark.filterwarnings("ignore:RequireStaticInputShapes=1 leaves")
 def test_reasons_that_differ_only_in_a_tensor_share_a_line():
     nodes = " ".join(f'"v {i + 1}" = Sin("v {i}")' for i in range(50))
     model = make_model(f'(float[N] "v 0") => (float[N] "v 50") {{ {nodes} }}')
