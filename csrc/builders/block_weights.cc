@@ -53,9 +53,9 @@ Value zero_points(Value given, Value data, int64_t bits, const Shape& shape) {
   if (!given) {
     const int middle = 1 << (bits - 1), byte = data.dtype() == DType::uint4 ? middle * 0x11 : middle;
     const mil::Type type{data.dtype(), shape};
-    return data.builder().generated(type, "middle", {middle}, [byte, size = type.bytes()](std::byte* out) {
-      std::memset(out, byte, size);
-    });
+    return data.builder().generated(
+        type, mil::Key("middle", middle),
+        [byte, size = type.bytes()](std::byte* out) { std::memset(out, byte, size); });
   }
   if (mil::is_float(given.dtype())) return mil::reshape(given, shape);
   const Value points = unpack(given, bits, shape);

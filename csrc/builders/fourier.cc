@@ -59,7 +59,7 @@ float cosine(int64_t turns, int64_t parts) {
 Complex roots(Builder& b, std::string_view name, int64_t rows, int64_t columns, int64_t n,
               int64_t (*exponent)(int64_t, int64_t)) {
   const auto part = [&](int64_t quarter_turns) {
-    return b.generated({DType::fp32, {rows, columns}}, name, {n, quarter_turns}, [=](std::byte* out) {
+    return b.generated({DType::fp32, {rows, columns}}, mil::Key(name, n, quarter_turns), [=](std::byte* out) {
       auto* table = reinterpret_cast<float*>(out);
       for (int64_t i = 0; i < rows * columns; ++i) {
         table[i] = cosine(4 * (exponent(i / columns, i % columns) % n) + quarter_turns * n, 4 * n);

@@ -1,5 +1,4 @@
 // Operators that make a tensor from a few numbers: constants, ranges and masks.
-#include <bit>
 #include <cmath>
 
 #include "builders/forms.h"
@@ -75,7 +74,7 @@ Value integer_range(Builder& b, int64_t start, int64_t limit, int64_t delta) {
   if (delta > 0 && limit > start) steps = (limit - first - 1) / step + 1;
   if (delta < 0 && limit < start) steps = (first - limit - 1) / (0 - step) + 1;
   const int64_t count = range_size(static_cast<double>(steps));
-  return b.generated({DType::int64, {count}}, "integer_range", {start, delta}, [=](std::byte* out) {
+  return b.generated({DType::int64, {count}}, mil::Key("integer range", start, delta), [=](std::byte* out) {
     for (int64_t i = 0; i < count; ++i) reinterpret_cast<uint64_t*>(out)[i] = first + i * step;
   });
 }
@@ -83,8 +82,7 @@ Value integer_range(Builder& b, int64_t start, int64_t limit, int64_t delta) {
 Value real_range(Builder& b, double start, double limit, double delta) {
   // ONNX Runtime subtracts in single precision, and the count must agree with the shapes that it infers.
   const int64_t count = range_size(std::ceil(static_cast<float>(limit - start) / delta));
-  const Ints key{std::bit_cast<int64_t>(start), std::bit_cast<int64_t>(delta)};
-  return b.generated({DType::fp32, {count}}, "real_range", key, [=](std::byte* out) {
+  return b.generated({DType::fp32, {count}}, mil::Key("real range", start, delta), [=](std::byte* out) {
     for (int64_t i = 0; i < count; ++i) reinterpret_cast<float*>(out)[i] = start + i * delta;
   });
 }

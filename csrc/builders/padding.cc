@@ -49,7 +49,8 @@ Value repeat_along(Value x, int64_t axis, int64_t before, int64_t after, bool mi
     }
   };
   const mil::Type type{DType::int64, {count}};
-  return mil::gather(x, x.builder().generated(type, "periodic_pad", {size, before, period}, fill), axis);
+  return mil::gather(x, x.builder().generated(type, mil::Key("periodic pad", size, before, period), fill),
+                     axis);
 }
 
 Value pad_from_itself(Value x, Ints amounts, Mode mode) {

@@ -66,7 +66,7 @@ Range op_range(const Op& op, int depth) {
 
 Range value_range(Value value, int depth) {
   if (value.constant()) {
-    const uint64_t key = mil::mix(mil::hash_bytes("range", 5), static_cast<uint64_t>(value.dtype()));
+    const mil::Key key("range", value.dtype());
     return *value.constant()->form<Range>(key, [&] { return std::make_shared<Range>(scan(value)); });
   }
   const Range limits = limits_of(value.dtype());

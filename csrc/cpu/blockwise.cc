@@ -79,9 +79,10 @@ std::shared_ptr<Weight> pack(Value data, Value scale, Value offset) {
 
 // Made once for all shapes. It takes the place of the raw elements.
 std::shared_ptr<const Weight> packed_weight(Value data, Value scale, Value offset) {
-  uint64_t key = mil::mix(mil::hash_bytes("blockwise", 9), data.dim(0));
-  for (const Value part : {data, scale, offset}) {
-    if (part) key = mil::mix(mil::mix(key, part.constant()->id()), static_cast<uint64_t>(part.dtype()));
+  mil::Key key("blockwise", data.type());
+  for (const Value part : {scale, offset}) {
+    key.add(part ? part.constant() : nullptr);
+    if (part) key.add(part.type());
   }
   auto weight = data.constant()->form<Weight>(key, [&] { return pack(data, scale, offset); });
   data.constant()->release([weight, flip = sign_bits(data.dtype())](std::byte* out) {

@@ -39,7 +39,7 @@ std::vector<Value> find_sources(const mil::Program& program) {
 }
 
 Value all_bytes(mil::Builder& b, DType dtype) {
-  return b.generated({dtype, {kEntries}}, "all bytes", {}, [](std::byte* out) {
+  return b.generated({dtype, {kEntries}}, mil::Key("all bytes"), [](std::byte* out) {
     for (int i = 0; i < kEntries; ++i) out[i] = static_cast<std::byte>(i);
   });
 }

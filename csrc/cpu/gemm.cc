@@ -104,7 +104,7 @@ void pack_filters(const float* filters, int64_t taps, int64_t k, int64_t n, floa
 
 PackedWeight pack_constant(const mil::ConstantRef& constant, bool transposed, int64_t k, int64_t n,
                            int64_t taps) {
-  const uint64_t key = mil::mix(mil::mix(mil::hash_bytes("gemm", 4) + 2 * taps + transposed, k), n);
+  const mil::Key key("gemm", taps, transposed, k, n);
   const int64_t size = packed_size(k, n),
                 matrices = k * n == 0 ? 0 : constant->size() / sizeof(float) / (k * n);
   bool made = false;

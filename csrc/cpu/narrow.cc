@@ -35,8 +35,8 @@ void FilterLayout::pack(const float* filters, float* out) const {
 
 PackedWeight FilterLayout::pack(const mil::ConstantRef& filters) const {
   if (fold == 1) return pack_constant(filters, transposed, k, n, taps);
-  const int64_t key[] = {taps, k, n, fold, transposed};
-  return filters->form<float>(mil::hash_bytes(key, sizeof(key)), [&] {
+  const mil::Key key("folded filters", taps, k, n, fold, transposed);
+  return filters->form<float>(key, [&] {
     auto packed = allocate_weight(groups * packed_size(k, n));
     pack(reinterpret_cast<const float*>(filters->bytes().get()), packed.get());
     return packed;

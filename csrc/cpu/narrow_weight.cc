@@ -120,8 +120,8 @@ void pack_integers(const NarrowLayout& layout, const uint8_t* data, DType dtype,
 
 mil::Bytes pack_constant(const NarrowLayout& layout, Value weight, Value zero_point) {
   const DType dtype = weight.dtype();
-  uint64_t key = mil::mix(mil::hash_bytes(&layout, sizeof layout), static_cast<uint64_t>(dtype));
-  if (zero_point) key = mil::mix(key, zero_point.constant()->id());
+  mil::Key key("low precision", dtype, zero_point ? zero_point.constant() : nullptr);
+  key.add_bytes(&layout, sizeof layout);
   bool made = false;
   mil::Bytes packed = weight.constant()->form<std::byte>(key, [&] {
     const mil::Bytes raw = weight.constant()->bytes(),

@@ -172,8 +172,7 @@ Value transpose_weight(Value matrix) {
         out[to / 2] |= (bytes.get()[from / 2] >> (from % 2 * 4) & std::byte{15}) << (to % 2 * 4);
     }
   };
-  return matrix.builder().generated(type, "transposed", {static_cast<int64_t>(matrix.constant()->id())},
-                                    fill);
+  return matrix.builder().generated(type, mil::Key("transposed", matrix.constant()), fill);
 }
 
 void gather_blockwise_type(const Op& op, mil::OutputTypes& out) {

@@ -31,8 +31,8 @@ class Winograd {
         few_tiles_(t_.outputs > panel_width() &&
                    t_.tiles * (in_stride_ + out_stride_) * 4 < weight_step_ * 3) {
     if (!t_.keeps_weight) return;
-    const int64_t key[] = {t_.planes, t_.taps, t_.inputs, t_.outputs};
-    kept_ = op[kWeight].constant()->form<float>(mil::hash_bytes(key, sizeof(key)), [&] {
+    const mil::Key key("winograd", t_.planes, t_.taps, t_.inputs, t_.outputs, t_.fold);
+    kept_ = op[kWeight].constant()->form<float>(key, [&] {
       auto weights = allocate_weight(t_.planes * weight_step_);
       weigh(weights.get(), Threads());
       return weights;

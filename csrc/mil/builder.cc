@@ -46,10 +46,38 @@ void check_operands(const Arguments& arguments) {
   }
 }
 
+uint64_t hash_of(const Op& op) {
+  uint64_t hash = hash_bytes(op.def->name.data(), op.def->name.size());
+  for (const Param& param : op.params) {
+    hash = mix(hash, param.integer ^ std::bit_cast<uint64_t>(param.real));
+    for (const int64_t number : param.ints) hash = mix(hash, number);
+  }
+  for (const Value input : op.inputs) hash = mix(hash, input ? input.id() : -1);
+  return table_hash(hash);
+}
+
+// What tells one constant from another: a small one's bytes, or a large one's id.
+struct ConstantIdentity {
+  const Type& type;
+  const void* small_data;
+  uint64_t id;
+
+  uint64_t hash() const {
+    uint64_t hash = small_data ? hash_bytes(small_data, type.bytes()) : mix(0, id);
+    for (const int64_t size : type.shape) hash = mix(hash, size);
+    return table_hash(hash);
+  }
+  bool matches(const Var& var) const {
+    if (var.type != type) return false;
+    const Constant& known = *var.constant;
+    return small_data ? std::memcmp(known.small_data(), small_data, known.size()) == 0 : known.id() == id;
+  }
+};
+
 bool same_arguments(const Op& a, const Op& b) {
   const auto same = [](const Param& p, const Param& q) {
-    return p.integer == q.integer && p.real == q.real && p.text == q.text &&
-           std::ranges::equal(p.ints, q.ints);
+    return p.integer == q.integer && std::bit_cast<uint64_t>(p.real) == std::bit_cast<uint64_t>(q.real) &&
+           p.text == q.text && std::ranges::equal(p.ints, q.ints);
   };
   return a.def == b.def && std::ranges::equal(a.inputs, b.inputs) &&
          std::ranges::equal(a.params, b.params, same);
@@ -107,6 +135,20 @@ struct Builder::State {
     return {};
   }
 
+  // `make` gives the constant's data if the program does not have it yet.
+  template <class Make>
+  Value share_constant(Builder& b, const ConstantIdentity& identity, Make make) {
+    const uint64_t hash = identity.hash();
+    for (auto [it, end] = constants.equal_range(hash); it != end; ++it) {
+      if (identity.matches(*it->second)) return Value(it->second);
+    }
+    check_size(identity.type);
+    Var* var = storage().new_var(identity.type, &b);
+    var->constant = make();
+    constants.emplace(hash, var);
+    return Value(var);
+  }
+
   Context& context;
   BuildOptions options;
   std::vector<Rule> rules;
@@ -114,8 +156,8 @@ struct Builder::State {
   int node = -1;
   // Everything added so far, by hash. An op that was simplified away keeps what stands for its outputs.
   std::pmr::monotonic_buffer_resource arena{size_t{16} << 10};
-  std::pmr::unordered_map<uint64_t, const Op*> ops{&arena};
-  std::pmr::unordered_map<uint64_t, Var*> constants{&arena};
+  std::pmr::unordered_multimap<uint64_t, const Op*> ops{&arena};
+  std::pmr::unordered_multimap<uint64_t, Var*> constants{&arena};
 };
 
 Builder::Builder(Context& context, NodeNames node_names, BuildOptions options)
@@ -159,29 +201,15 @@ Program Builder::finish() {
 }
 
 Value Builder::constant(const Type& type, const ConstantRef& data) {
-  Var*& var = state_->constants[mix(data->id(), hash_of(type))];
-  if (var) return Value(var);
-  check_size(type);
   if (data->size() != type.bytes()) fail("a constant of ", data->size(), " bytes cannot be a ", type);
-  var = state_->storage().new_var(type, this);
-  var->constant = data;
-  return Value(var);
+  return state_->share_constant(*this, {type, data->small_data(), data->id()}, [&] { return data; });
 }
 
 Value Builder::constant(const Type& type, const void* data) {
   const size_t size = type.bytes();
-  const uint64_t id = hash_bytes(data, size);
-  if (size <= Constant::kSmall) {
-    const auto known = state_->constants.find(mix(id, hash_of(type)));
-    if (known != state_->constants.end() && known->second) return Value(known->second);
-    return constant(type, Constant::copy_of(data, size));
-  }
-  ConstantRef shared = context().constants.find(id);
-  if (!shared) {
-    shared = Constant::copy_of(data, size);
-    context().constants.insert(id, shared);
-  }
-  return constant(type, shared);
+  if (size > Constant::kSmall) return constant(type, context().constants.copy_of(data, size));
+  const void* content = size > 0 ? data : "";  // an empty tensor may come with a null pointer
+  return state_->share_constant(*this, {type, content, 0}, [&] { return Constant::copy_of(data, size); });
 }
 
 Value Builder::scalar(DType dtype, double value) {
@@ -211,16 +239,11 @@ Value Builder::floats(const Shape& shape, std::span<const float> values) {
   return constant({DType::fp32, shape}, values.data());
 }
 
-Value Builder::generated(const Type& type, std::string_view name, const Ints& key, Constant::Recipe fill) {
+Value Builder::generated(const Type& type, Key key, Constant::Recipe fill) {
   check_size(type);
-  const uint64_t id = mix(mix(hash_bytes(name.data(), name.size()), hash_of(type)),
-                          hash_bytes(key.data(), key.size() * sizeof(int64_t)));
-  ConstantRef table = context().constants.find(id);
-  if (!table) {
-    table = Constant::deferred(id, type.bytes(), std::move(fill));
-    context().constants.insert(id, table);
-  }
-  return constant(type, table);
+  key.add(type);
+  const ConstantRef known = context().constants.find(key);
+  return constant(type, known ? known : context().constants.defer(key, type.bytes(), std::move(fill)));
 }
 
 Values Builder::add(const Arguments& arguments) {
@@ -229,12 +252,9 @@ Values Builder::add(const Arguments& arguments) {
   Op& op = *new (storage.arena.allocate(sizeof(Op), alignof(Op))) Op{.node = state_->node};
   storage.assign(op, arguments);
 
-  uint64_t hash = hash_of_params(op);
-  for (const Value input : op.inputs) hash = mix(hash, input ? input.id() : -1);
-  // An op without operands draws random numbers, so it never equals another.
-  const auto earlier = op.inputs.empty() ? state_->ops.end() : state_->ops.find(hash);
-  if (earlier != state_->ops.end() && same_arguments(*earlier->second, op)) {
-    return std::span<const Value>(earlier->second->outputs);
+  const uint64_t hash = hash_of(op);
+  for (auto [it, end] = state_->ops.equal_range(hash); it != end; ++it) {
+    if (same_arguments(*it->second, op)) return std::span<const Value>(it->second->outputs);
   }
 
   OutputTypes types;
@@ -257,7 +277,8 @@ Values Builder::add(const Arguments& arguments) {
       op.outputs[i] = outputs[i] = simpler[i];
     }
   }
-  state_->ops[hash] = &op;
+  // An op without operands draws random numbers, so it never equals another.
+  if (!op.inputs.empty()) state_->ops.emplace(hash, &op);
   return outputs;
 }
 

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "mil/constant_table.h"
 #include "mil/error.h"
 #include "mil/op_def.h"
 
@@ -42,8 +43,8 @@ class Builder {
   Value ints(std::span<const int64_t> values, DType dtype = DType::int64);  // a vector
   Value floats(const Shape& shape, std::span<const float> values);
   // A table that `fill` writes only when needed, perhaps later and more than once, so it captures by
-  // value. `name`, `key` and the type must determine the content.
-  Value generated(const Type& type, std::string_view name, const Ints& key, Constant::Recipe fill);
+  // value. `key` and the type must determine the content.
+  Value generated(const Type& type, Key key, Constant::Recipe fill);
 
   Values add(const Arguments& arguments);
   void set_node(int node);  // the ONNX node of the ops that follow

@@ -47,27 +47,17 @@ std::shared_ptr<std::byte> allocate(size_t size) {
   return {static_cast<std::byte*>(pages), [size](std::byte* data) { munmap(data, size); }};
 }
 
-uint64_t hash_bytes(const void* data, size_t size) {
-  const auto* bytes = static_cast<const std::byte*>(data);
-  uint64_t hash = mix(1, size), word = 0;
-  for (; size >= 8; size -= 8, bytes += 8) {
-    std::memcpy(&word, bytes, 8);
-    hash = mix(hash, word);
-  }
-  if (size == 0) return hash;
-  word = 0;
-  std::memcpy(&word, bytes, size);
-  return mix(hash, word);
+uint64_t Constant::new_id() {
+  static std::atomic<uint64_t> serial;
+  return ++serial;
 }
 
 ConstantRef Constant::copy_of(const void* data, size_t size) {
+  auto constant = std::make_shared<Constant>(new_id(), size);
   if (size <= kSmall) {
-    auto constant = std::make_shared<Constant>(hash_bytes(data, size), size);
     if (size > 0) std::memcpy(constant->small_, data, size);
     return constant;
   }
-  static std::atomic<uint64_t> serial;
-  auto constant = std::make_shared<Constant>(mix(2, ++serial), size);
   const auto copy = allocate(size);
   std::memcpy(copy.get(), data, size);
   constant->held_ = copy;
@@ -106,13 +96,13 @@ Bytes Constant::bytes() {
 
 void Constant::release(Recipe restore) {
   const std::scoped_lock lock(mutex_);
-  if (!held_) return;  // it already has a recipe, which keeps the identities of its sources alive
+  if (!held_) return;  // it has a recipe already
   lent_ = held_;
   held_ = nullptr;
   recipe_ = std::move(restore);
 }
 
-std::shared_ptr<const void> Constant::find_form(uint64_t key) {
+std::shared_ptr<const void> Constant::find_form(const Key& key) {
   const std::scoped_lock lock(mutex_);
   for (const auto& [known, form] : forms_) {
     if (known == key) return form;
@@ -120,29 +110,12 @@ std::shared_ptr<const void> Constant::find_form(uint64_t key) {
   return nullptr;
 }
 
-std::shared_ptr<const void> Constant::add_form(uint64_t key, std::shared_ptr<const void> form) {
+std::shared_ptr<const void> Constant::add_form(const Key& key, std::shared_ptr<const void> form) {
   const std::scoped_lock lock(mutex_);
   for (const auto& [known, earlier] : forms_) {
     if (known == key) return earlier;
   }
   return forms_.emplace_back(key, std::move(form)).second;
-}
-
-ConstantRef ConstantTable::find(uint64_t id) {
-  const std::scoped_lock lock(mutex_);
-  const auto found = entries_.find(id);
-  return found == entries_.end() ? nullptr : found->second.lock();
-}
-
-void ConstantTable::insert(uint64_t id, const ConstantRef& constant) {
-  const std::scoped_lock lock(mutex_);
-  if (entries_.size() >= sweep_at_) {
-    small_.clear();
-    std::erase_if(entries_, [](const auto& entry) { return entry.second.expired(); });
-    sweep_at_ = 2 * entries_.size() + 4096;
-  }
-  if (constant->small_data()) small_.push_back(constant);
-  entries_[id] = constant;
 }
 
 }  // namespace coreml_ep::mil

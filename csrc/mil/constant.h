@@ -6,10 +6,11 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <span>
-#include <unordered_map>
 #include <vector>
+
+#include "mil/key.h"
+#include "mil/mutex.h"
 
 namespace coreml_ep::mil {
 
@@ -18,14 +19,6 @@ using Bytes = std::shared_ptr<const std::byte>;
 // Uninitialised, aligned to 64 bytes, and followed by 64 bytes that vector loads may read.
 std::shared_ptr<std::byte> allocate(size_t size);
 
-constexpr uint64_t mix(uint64_t seed, uint64_t value) {
-  seed = (seed ^ value) * 0x9e3779b97f4a7c15 + 0x632be59bd9b4e019;
-  seed = (seed ^ (seed >> 32)) * 0xd6e8feb86659fd93;
-  return seed ^ (seed >> 29);
-}
-uint64_t hash_bytes(const void* data, size_t size);
-
-class Constant;
 using ConstantRef = std::shared_ptr<Constant>;
 
 // Safe to use from several threads.
@@ -34,8 +27,9 @@ class Constant : public std::enable_shared_from_this<Constant> {
   using Recipe = std::function<void(std::byte* out)>;
   static constexpr size_t kSmall = 128;  // bytes; up to this size the content is the identity
 
+  static uint64_t new_id();  // counts up, so no two calls in a process give the same
   static ConstantRef copy_of(const void* data, size_t size);
-  // Runs `recipe` whenever the bytes are wanted and nobody holds them. `id` must determine the content.
+  // Runs `recipe` whenever the bytes are wanted and nobody holds them. Only equal contents share an `id`.
   // `depth` counts the recipes that it runs in turn.
   static ConstantRef deferred(uint64_t id, size_t size, Recipe recipe, int depth = 1);
 
@@ -50,7 +44,7 @@ class Constant : public std::enable_shared_from_this<Constant> {
   // Something computed from this constant, such as a packing or a digest, made once for each `key`.
   // `make` returns a shared_ptr<T>. The key must cover the kind of form and every shape it depends on.
   template <class T, class Make>
-  std::shared_ptr<const T> form(uint64_t key, Make make) {
+  std::shared_ptr<const T> form(const Key& key, Make make) {
     auto found = find_form(key);
     return std::static_pointer_cast<const T>(found ? found : add_form(key, make()));
   }
@@ -58,32 +52,18 @@ class Constant : public std::enable_shared_from_this<Constant> {
   void release(Recipe restore);
 
  private:
-  std::shared_ptr<const void> find_form(uint64_t key);
-  std::shared_ptr<const void> add_form(uint64_t key, std::shared_ptr<const void> form);
+  std::shared_ptr<const void> find_form(const Key& key);
+  std::shared_ptr<const void> add_form(const Key& key, std::shared_ptr<const void> form);
 
   const uint64_t id_;
   const size_t size_;
   int depth_ = 0;
   alignas(16) std::byte small_[kSmall];
-  std::mutex mutex_;
+  Mutex mutex_;
   Bytes held_;
   std::weak_ptr<const std::byte> lent_;
   Recipe recipe_;
-  std::vector<std::pair<uint64_t, std::shared_ptr<const void>>> forms_;
-};
-
-// A partition's derived constants by identity. It keeps none alive: one that depends on a shape dies
-// with its programs, and one that every program uses lasts as long as any of them.
-class ConstantTable {
- public:
-  ConstantRef find(uint64_t id);
-  void insert(uint64_t id, const ConstantRef& constant);
-
- private:
-  std::mutex mutex_;
-  std::unordered_map<uint64_t, std::weak_ptr<Constant>> entries_;
-  std::vector<ConstantRef> small_;  // kept until the next sweep: programs use these up without holding them
-  size_t sweep_at_ = 4096;
+  std::vector<std::pair<Key, std::shared_ptr<const void>>> forms_;
 };
 
 }  // namespace coreml_ep::mil

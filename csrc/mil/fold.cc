@@ -1,7 +1,5 @@
 #include "mil/fold.h"
 
-#include <bit>
-
 namespace coreml_ep::mil {
 namespace {
 
@@ -43,7 +41,22 @@ Values fold_now(Builder& b, const Op& op) {
   return results;
 }
 
-ConstantRef defer(const Op& op, size_t wanted, uint64_t id, Evaluation evaluate, std::string_view node) {
+Key key_of(const Op& op, size_t output) {
+  Key key("fold", op.def->name, output, op.inputs.size());
+  for (const Param& param : op.params) {
+    key.add(param.integer);
+    key.add(param.real);
+    key.add(param.text);
+    key.add(param.ints);
+  }
+  for (const Value input : op.inputs) {
+    key.add(input ? input.constant() : nullptr);
+    if (input) key.add(input.type());
+  }
+  return key;
+}
+
+ConstantRef defer(Context& context, const Op& op, size_t wanted, Evaluation evaluate, std::string_view node) {
   std::vector<ConstantRef> sources;
   int depth = 0;
   for (const Value input : op.inputs) {
@@ -66,45 +79,22 @@ ConstantRef defer(const Op& op, size_t wanted, uint64_t id, Evaluation evaluate,
       fail(node, node.empty() ? "" : ": ", error.what());
     }
   };
-  return Constant::deferred(id, sizes[wanted], std::move(recipe), depth + 1);
+  return context.constants.defer(key_of(op, wanted), sizes[wanted], std::move(recipe), depth + 1);
 }
 
 }  // namespace
-
-uint64_t hash_of(const Type& type) {
-  uint64_t hash = mix(3, static_cast<uint64_t>(type.dtype));
-  for (const int64_t size : type.shape) hash = mix(hash, size);
-  return hash;
-}
-
-uint64_t hash_of_params(const Op& op) {
-  uint64_t hash = hash_bytes(op.def->name.data(), op.def->name.size());
-  for (const Param& param : op.params) {
-    // A parameter sets one field.
-    hash = mix(hash, param.integer ^ std::bit_cast<uint64_t>(param.real) ^ param.ints.size());
-    for (const int64_t number : param.ints) hash = mix(hash, number);
-    if (!param.text.empty()) hash = mix(hash, hash_bytes(param.text.data(), param.text.size()));
-  }
-  return hash;
-}
 
 Values fold(Builder& b, const Op& op, std::string_view node) {
   if (std::ranges::all_of(op.inputs, is_small) && std::ranges::all_of(op.outputs, is_small))
     return fold_now(b, op);
   if (is_too_large_to_keep(op)) return {};
-  uint64_t id = hash_of_params(op);
-  for (const Value input : op.inputs) {
-    id = input ? mix(mix(id, input.constant()->id()), hash_of(input.type())) : mix(id, 0);
-  }
   Values results;
   for (size_t i = 0; i < op.outputs.size(); ++i) {
-    id = mix(id, i);
-    ConstantRef constant = b.context().constants.find(id);
+    ConstantRef constant = b.context().constants.find(key_of(op, i));
     if (!constant) {
       Evaluation evaluate = b.context().evaluator(op);
       if (!evaluate) return {};
-      constant = defer(op, i, id, std::move(evaluate), node);
-      b.context().constants.insert(id, constant);
+      constant = defer(b.context(), op, i, std::move(evaluate), node);
     }
     results.push_back(b.constant(op.output(i).type(), constant));
   }

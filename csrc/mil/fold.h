@@ -6,9 +6,6 @@
 
 namespace coreml_ep::mil {
 
-uint64_t hash_of(const Type& type);
-uint64_t hash_of_params(const Op& op);  // and of the op's name
-
 // The outputs of an op whose operands are all constant, or nothing if it has no kernel or a huge
 // result. `node` is named in an error that comes later, when the bytes are computed.
 Values fold(Builder& b, const Op& op, std::string_view node);

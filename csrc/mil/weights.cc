@@ -75,7 +75,7 @@ std::optional<Projection> projection_behind(Value v) {
 }
 
 // The weights side by side. They hand their bytes over to the result, so that each is still held once.
-ConstantRef join_columns(const Values& weights, uint64_t id, const Type& type) {
+ConstantRef join_columns(ConstantTable& table, const Values& weights, const Key& key, const Type& type) {
   const size_t rows = type.shape[0], row_bytes = type.bytes() / rows;
   const auto join = [&](std::byte* out) {
     for (const Value weight : weights) {
@@ -87,7 +87,7 @@ ConstantRef join_columns(const Values& weights, uint64_t id, const Type& type) {
     }
   };
   constexpr int kAtOnce = 1 << 20;  // a recipe this deep is run now and dropped
-  ConstantRef joined = Constant::deferred(id, type.bytes(), join, kAtOnce);
+  ConstantRef joined = table.defer(key, type.bytes(), join, kAtOnce);
   size_t offset = 0;
   for (const Value weight : weights) {
     const size_t width = weight.type().bytes() / rows;
@@ -104,18 +104,15 @@ ConstantRef join_columns(const Values& weights, uint64_t id, const Type& type) {
 Value merged_product(Builder& b, std::span<const Projection> group) {
   Values weights, biases;
   Type type{group[0].weight.dtype(), {group[0].weight.dim(0), 0}};
-  uint64_t id = mix(hash_bytes("columns", 7), type.shape[0]);
+  Key key("joined columns", type);
   for (const Projection& each : group) {
     weights.push_back(each.weight);
     biases.push_back(each.bias ? each.bias : full(like(each.x, 0), {each.weight.dim(1)}));
     type.shape[1] += each.weight.dim(1);
-    id = mix(id, each.weight.constant()->id());
+    key.add(each.weight.constant());
   }
-  ConstantRef joined = b.context().constants.find(id);
-  if (!joined) {
-    joined = join_columns(weights, id, type);
-    b.context().constants.insert(id, joined);
-  }
+  ConstantRef joined = b.context().constants.find(key);
+  if (!joined) joined = join_columns(b.context().constants, weights, key, type);
   const Value product = matmul(group[0].x, b.constant(type, joined), false, false);
   const bool biased = std::ranges::any_of(group, [](const Projection& each) { return bool(each.bias); });
   return biased ? product + concat(biases, 0) : product;

@@ -5,8 +5,6 @@
 namespace coreml_ep::runtime {
 namespace {
 
-constexpr uint64_t kDigestForm = 0x6469676573740001;
-
 // Every list and string carries its length, so different programs give different bytes.
 class Description {
  public:
@@ -83,7 +81,7 @@ class Description {
 }  // namespace
 
 std::string digest(mil::Constant& constant, Hash hash) {
-  return *constant.form<std::string>(kDigestForm, [&] {
+  return *constant.form<std::string>(mil::Key("digest"), [&] {
     return std::make_shared<std::string>(hash(constant.bytes().get(), constant.size()));
   });
 }

@@ -120,7 +120,7 @@ mil::Program Lowering::build(std::span<const Tensor> inputs) const {
     const GraphValue& value = graph_.values[index];
     const mil::Type type{dtypes_[index].value_or(kOpaque), *value.shape};
     const auto zeros = [size = type.bytes()](std::byte* out) { std::fill_n(out, size, std::byte{0}); };
-    values[index] = value.data ? b.constant(type, value.data) : b.generated(type, "opaque", {}, zeros);
+    values[index] = value.data ? b.constant(type, value.data) : b.generated(type, mil::Key("opaque"), zeros);
   }
   size_t n = 0;
   try {

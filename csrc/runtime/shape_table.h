@@ -25,7 +25,7 @@ class RunCounter {
   RunCounts read() const;
 
  private:
-  mutable std::mutex mutex_;
+  mutable mil::Mutex mutex_;
   RunCounts counts_;
 };
 
@@ -69,7 +69,7 @@ class ShapeTable {
  private:
   void count(const Footprint& footprint, int change);
 
-  mutable std::mutex mutex_;
+  mutable mil::Mutex mutex_;
   std::list<Entry> recent_;
   std::unordered_map<std::string_view, std::list<Entry>::iterator> by_key_;
   std::unordered_map<uint64_t, int> holders_;  // of each constant

@@ -50,7 +50,7 @@ mil::Bytes filters_of(const Layer& layer) {
   const mil::AxisSplit stored = layer.stored;
   if (!layer.weight) return nullptr;
   if (stored.size == 1 || stored.inner == 1) return layer.weight->bytes();
-  const uint64_t key = mil::mix(mil::mix(mil::hash_bytes("xnnpack", 7), stored.size), stored.inner);
+  const mil::Key key("xnnpack filters", layer.dtype, stored.size, stored.inner);
   bool made = false;
   mil::Bytes filters = layer.weight->form<std::byte>(key, [&] {
     auto swapped = mil::allocate(layer.weight->size());
@@ -139,8 +139,7 @@ class Delegate {
         identity_(identity_of(layer_)),
         input_bytes_(op[0].type().bytes()) {
     const auto make = [] { return std::make_shared<Reserve>(); };
-    reserve_ =
-        layer_.weight ? layer_.weight->form<Reserve>(mil::hash_bytes("xnnpack reserve", 15), make) : make();
+    reserve_ = layer_.weight ? layer_.weight->form<Reserve>(mil::Key("xnnpack reserve"), make) : make();
     if (layer_.leaves_epilogue) epilogue_.emplace(op);
   }
 

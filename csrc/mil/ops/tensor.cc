@@ -237,7 +237,7 @@ Value broadcast_to(Value x, const Shape& shape) {
 Value full(Value scalar, const Shape& shape) { return broadcast_to(reshape(scalar, {}), shape); }
 
 Value arange(Builder& b, int64_t count, DType dtype) {
-  const Value indices = b.generated({DType::int64, {count}}, "arange", {}, [count](std::byte* out) {
+  const Value indices = b.generated({DType::int64, {count}}, mil::Key("arange"), [count](std::byte* out) {
     for (int64_t i = 0; i < count; ++i) std::memcpy(out + i * sizeof i, &i, sizeof i);
   });
   return cast(indices, dtype);
