@@ -85,6 +85,7 @@ class Call {
     const runtime::RunOnCpu* run_on_cpu = nullptr;  // null at session creation, like the tensors
     std::span<const void* const> inputs = {};
     std::span<void* const> outputs = {};
+    const runtime::SaveInputs* save_inputs = nullptr;
   };
 
   explicit Call(const Frame& frame) : frame_(&frame) {}
@@ -111,6 +112,7 @@ class Call {
   }
 
   void deliver(const Staging& staging, const Arrays& results) const {
+    (*run().save_inputs)();
     staging.deliver(run(staging).inputs, pointers(results, staging.results), run().outputs);
   }
 
@@ -223,8 +225,10 @@ class PythonShape : public runtime::AcceleratedShape {
   void prepare(const runtime::BuildProgram& build) override { call("prepare", {partition_->context, build}); }
 
   bool run(std::span<const void* const> inputs, std::span<void* const> outputs,
-           const runtime::BuildProgram& build, const runtime::RunOnCpu& run_on_cpu) override {
-    if (const auto served = call("run", {partition_->context, build, &run_on_cpu, inputs, outputs}))
+           const runtime::BuildProgram& build, const runtime::RunOnCpu& run_on_cpu,
+           const runtime::SaveInputs& save_inputs) override {
+    if (const auto served =
+            call("run", {partition_->context, build, &run_on_cpu, inputs, outputs, &save_inputs}))
       return *served;
     run_on_cpu(inputs, outputs);
     return false;

@@ -17,6 +17,9 @@ using OptionValues = std::map<std::string, std::string>;
 // The callbacks below run only inside the call that receives them, on the calling thread.
 using BuildProgram = std::function<mil::Program()>;  // the same program as the CPU plan was made from
 using RunOnCpu = std::function<void(std::span<const void* const> inputs, std::span<void* const> outputs)>;
+// Must come before any other write to the outputs. An input that the CPU back end would update in place is
+// replaced by a copy, so that the CPU can still serve the run if Core ML's outputs prove wrong.
+using SaveInputs = std::function<void()>;
 
 struct NoCoreML {
   std::string cause;
@@ -40,7 +43,7 @@ class AcceleratedShape {
   // Writes every output. The pointers are as for cpu::Plan::run. Returns false if the CPU back end served.
   // It throws the CPU back end's errors, and under CPUFallback=0 the reason why Core ML cannot serve.
   virtual bool run(std::span<const void* const> inputs, std::span<void* const> outputs,
-                   const BuildProgram& build, const RunOnCpu& run_on_cpu) = 0;
+                   const BuildProgram& build, const RunOnCpu& run_on_cpu, const SaveInputs& save_inputs) = 0;
   // A JSON object with the fields of ProgramStatus in coreml/status.py.
   virtual std::string status() const = 0;
 };

@@ -34,7 +34,7 @@ struct Partition::Workspace {
   std::vector<Tensor> tensors;
   std::vector<const void*> inputs;
   std::vector<void*> outputs;
-  std::vector<size_t> output_bytes;
+  std::vector<size_t> input_bytes, output_bytes;  // not of the noise
   std::vector<mil::Bytes> copies;
 
   void reserve(size_t bytes) {
@@ -47,17 +47,21 @@ struct Partition::Workspace {
   }
 
   // IOBinding lets one buffer be both an input and an output, as for a recurrent state.
-  // `in_place` is the plan if it may update the caller's buffers, and `input` is its next one.
-  const void* apart_from_outputs(const Tensor& input, const cpu::Plan* in_place) {
-    const size_t bytes = input.type.bytes();
+  // Such an input is copied, unless `in_place` is a plan that can update it.
+  void separate_from_outputs(size_t input, const cpu::Plan* in_place) {
+    const size_t bytes = input_bytes[input];
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (!overlap(input.data, bytes, outputs[i], output_bytes[i])) continue;
-      if (in_place && input.data == outputs[i] && in_place->updates_in_place(inputs.size(), i)) continue;
+      if (!overlap(inputs[input], bytes, outputs[i], output_bytes[i])) continue;
+      if (in_place && inputs[input] == outputs[i] && in_place->updates_in_place(input, i)) continue;
       const auto copy = mil::allocate(bytes);
-      std::memcpy(copy.get(), input.data, bytes);
-      return copies.emplace_back(copy).get();
+      std::memcpy(copy.get(), inputs[input], bytes);
+      inputs[input] = copies.emplace_back(copy).get();
+      return;
     }
-    return input.data;
+  }
+
+  void separate_inputs(const cpu::Plan* in_place) {
+    for (size_t input = 0; input < input_bytes.size(); ++input) separate_from_outputs(input, in_place);
   }
 };
 
@@ -176,11 +180,13 @@ void Partition::bind(const Specialisation& shape, const RunContext& context, Wor
     work.output_bytes.push_back(type.bytes());
   }
   work.inputs.clear();
-  // Core ML writes whole outputs, and if they prove wrong the CPU needs the inputs as they were.
-  const cpu::Plan* in_place = shape.accelerated ? nullptr : shape.plan.get();
+  work.input_bytes.clear();
   for (size_t i = 0; i < work.tensors.size(); ++i) {
-    if (!lowering_.needs_value(i)) work.inputs.push_back(work.apart_from_outputs(work.tensors[i], in_place));
+    if (lowering_.needs_value(i)) continue;
+    work.inputs.push_back(work.tensors[i].data);
+    work.input_bytes.push_back(work.tensors[i].type.bytes());
   }
+  work.separate_inputs(shape.plan.get());
   const uint64_t run = shape.noise.empty() ? 0 : noise_.next_run();
   for (const NoiseInput& input : shape.noise) {
     auto* numbers = reinterpret_cast<float*>(work.memory.get() + input.offset);
@@ -227,7 +233,8 @@ void Partition::serve(const RunContext& context) {
   bool accelerated = false;
   if (shape->accelerated) {
     const auto build = [&] { return lowering_.build(work.tensors); };
-    accelerated = shape->accelerated->run(work.inputs, work.outputs, build, std::cref(on_cpu));
+    const auto save_inputs = [&] { work.separate_inputs(/*in_place=*/nullptr); };
+    accelerated = shape->accelerated->run(work.inputs, work.outputs, build, std::cref(on_cpu), save_inputs);
   } else {
     on_cpu(work.inputs, work.outputs);
   }

@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime as ort
 
+import onnxruntime_ep_coreml as coreml
 from harness import assert_close, assert_placed, make_model, open_reference, open_session
 
 CAPACITY = 12
@@ -44,12 +45,23 @@ def decode(session):
     return seen
 
 
-def test_the_rows_beyond_the_sequence_stay_as_they_were():
-    session = open_session(decoder())
+def test_the_rows_beyond_the_sequence_stay_as_they_were(backend):
+    """Each token is a new shape, so the CPU back end serves them all."""
+    session = open_session(decoder(), Backend=backend, CompileMode="Auto")
     assert_placed(session)
     for ours, theirs in zip(decode(session), decode(open_reference(decoder())), strict=True):
         for actual, expected in zip(ours, theirs, strict=True):
             assert_close(actual, expected)
+    assert coreml.report(session).core_ml_share == 0
+
+
+def test_a_shared_cache_on_core_ml():
+    session = open_session(decoder(), Backend="Simulator", CPUFallback=0)
+    assert_placed(session)
+    for ours, theirs in zip(decode(session), decode(open_reference(decoder())), strict=True):
+        assert_close(ours[0], theirs[0])
+        assert_close(ours[1][:, :, :3], theirs[1][:, :, :3])
+    assert coreml.report(session).core_ml_share == 1
 
 
 def test_another_reader_of_the_past_sees_it_unchanged(backend):
