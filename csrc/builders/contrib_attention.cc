@@ -200,12 +200,14 @@ class GroupQueryAttention {
     attention.softcap = softcap_;
     attention.sink = in[kSink] || !smooth_ ? in[kSink] : full(like(query, 0), {heads_});
     if (in[kBias]) attention.add_bias(slice(in[kBias], -1, 0, total));
-    if (causal_) {
-      attention.causal_offset = total - length;
-      attention.allow_window(positions, window_ < 0 ? -1 : window_ - 1, first ? -1 : 0);
-    } else {
-      attention.allow(mil::less(attention.key_positions(), positions_from(lengths, 1)));
+    const Value last = positions_from(lengths - 1, 1);
+    if (first || !causal_) attention.allow_window(last, /*before=*/-1, /*after=*/0);  // hides the padding
+    if (causal_) attention.causal_offset = total - length;
+    const int64_t before = window_ < 0 || window_ >= total ? -1 : window_ - 1;
+    if (causal_ && first && before >= 0) {
+      return {merge_heads(attend_in_window(attention, positions, last, before)), keys, values};
     }
+    if (causal_ && !first) attention.allow_window(positions, before, /*after=*/0);
     return {merge_heads(attention.output()), keys, values};
   }
 
@@ -224,6 +226,18 @@ class GroupQueryAttention {
     kBias,
     kSink,
   };
+
+  // A prompt's padding is queries too, and ONNX Runtime's two kernels treat them differently. Its flash
+  // attention, which takes plain fp32, slides the window on until it is empty and the result is 0. The other
+  // stops the window at the `last` token.
+  static Value attend_in_window(Attention attention, Value positions, Value last, int64_t before) {
+    const bool slides_on =
+        attention.query.dtype() == DType::fp32 && attention.softcap == 0 && !attention.sink;
+    const Value furthest = slides_on ? last + before : last;
+    attention.allow_window(mil::minimum(positions, furthest), before, /*after=*/-1);
+    const Value y = attention.output();
+    return slides_on ? mil::select(mil::greater(positions, furthest), like(y, 0), y) : y;
+  }
 
   // Each is [B, S, heads, size].
   std::array<Value, 3> projections(Inputs in) const {

@@ -130,11 +130,19 @@ STAGES = {
     "prompt with room": ([3], 3, 8),
     "token with room": ([5, 2], 1, 8),
 }
+if not released_before(1, 32):  # what the padding's own rows hold differs between releases
+    STAGES |= {"padded prompt": ([2, 5, 1], 5, 0), "padded prompt with room": ([4, 2], 4, 8)}
 
 
 @pytest.mark.parametrize(
     "attributes",
-    [{}, {"local_window_size": 2, "packed": True}, {"softcap": 1.5, "scale": 0.4}, {"smooth_softmax": 1}],
+    [
+        {},
+        {"local_window_size": 2, "packed": True},
+        {"softcap": 1.5, "scale": 0.4},
+        {"smooth_softmax": 1},
+        {"local_window_size": 2, "softcap": 1.5},
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("stage", STAGES)
