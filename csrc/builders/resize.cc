@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "builders/choice.h"
+#include "builders/integer_resize.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/interpolation.h"
@@ -174,16 +175,37 @@ Value resample_axis(Builder& b, Value x, const Method& m, const AxisChange& c) {
                           mil::cast(b.floats(shape, weights), x.dtype()), c.axis);
 }
 
+// ONNX Runtime interpolates over the two axes of an image or the three of a volume, even if one keeps its
+// size.
+Value resize_integers_linearly(Value x, const Method& m, const std::vector<AxisChange>& changes) {
+  const auto change_of = [&](int64_t axis) { return std::ranges::find(changes, axis, &AxisChange::axis); };
+  const bool channels_last = x.rank() == 4 && change_of(1) != changes.end() && change_of(3) == changes.end();
+  const int64_t end = x.rank() - (channels_last ? 1 : 0), begin = end - (x.rank() % 2 == 0 ? 2 : 3);
+  std::vector<ResizedAxis> axes;
+  for (int64_t axis = end - 1; axis >= 0; --axis) {
+    const auto change = change_of(axis);
+    if (change == changes.end() && axis < begin) continue;
+    const AxisChange c = change == changes.end() ? AxisChange{axis, x.dim(axis), x.dim(axis)} : *change;
+    std::vector<float> sources(c.to);
+    for (int64_t i = 0; i < c.to; ++i) {
+      sources[i] = c.changes() ? source_of(m.mapping, c, i) : static_cast<float>(i);
+    }
+    axes.push_back({axis, std::move(sources)});
+  }
+  return resize_integers(x, axes,
+                         /*fixed_point=*/channels_last && axes.size() == 2 && bits_of(x.dtype()) == 8);
+}
+
 Value resize_smoothly(Builder& b, Value x, const Method& m, const std::vector<AxisChange>& changes) {
   const DType dtype = x.dtype();
+  if (!mil::is_float(dtype) && m.filter == Filter::linear) return resize_integers_linearly(x, m, changes);
   if (!mil::is_float(dtype)) x = mil::cast(x, DType::fp32);
   for (const AxisChange& c : changes) x = resample_axis(b, x, m, c);
   if (mil::is_float(dtype)) return x;
+  // A cubic filter overshoots.
   if (dtype == DType::uint8) x = mil::clip(x, 0, 255);
   if (dtype == DType::int8) x = mil::clip(x, -128, 127);
-  // ONNX Runtime truncates plain linear results. The margin keeps a flat area from dropping by one.
-  const bool truncates = m.filter == Filter::linear && !m.antialias;
-  return mil::cast(truncates ? x * (1 + 0x1p-21) : mil::round(x), dtype);
+  return mil::cast(mil::round(x), dtype);
 }
 
 Value extrapolate(Builder& b, Value x, const Method& m, const AxisChange& c) {
@@ -251,6 +273,9 @@ bool has_elements(Value x) { return x && x.count() > 0; }
 // The scales are an attribute before opset 9, and the second input before opset 11.
 Emitter resize(Node& node) {
   const Method method = read_method(node);
+  if (method.antialias && method.filter != Filter::nearest && !mil::is_float(node.input_type(0))) {
+    node.refuse("antialiasing would round its integers in another way");
+  }
   const auto aspect =
       choice<Aspect>(node, "keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
   const Ints axes = node.ints("axes");

@@ -69,5 +69,25 @@ def test_image_of_bytes(check_node, mode):
     check_node("Resize", x, None, [1, 1, 2.0, 2], mode=mode)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int32])
+@pytest.mark.parametrize("mapping", ["half_pixel", "align_corners"])
+@pytest.mark.parametrize(
+    "scales",
+    [[1, 1, 1.7, 3], [1, 1, 1, 0.7], [1, 1.7, 3, 1], [3, 1.3], [1, 1, 1.5, 3, 0.7], [1.4, 1, 3]],
+    ids=str,
+)
+def test_linear_results_are_truncated_to_the_same_integers(check_node, dtype, mapping, scales):
+    # Few levels make flat areas, where the exact result is an integer and the last bit decides.
+    levels = np.array([3, 127, 255 if dtype is np.uint8 else -100], dtype)
+    x = np.random.default_rng(0).choice(levels, (2, 3, 5, 7, 9)[-len(scales) :], p=[0.1, 0.7, 0.2])
+    check_node("Resize", x, None, scales, mode="linear", coordinate_transformation_mode=mapping)
+
+
+def test_antialiasing_of_integers_stays_with_onnx_runtime(check):
+    graph = """(uint8[1,1,20,20] x) => (uint8[] y) <float[4] scales = {1, 1, 0.6, 0.7}> {
+        y = Resize<mode = "linear", antialias = 1>(x, , scales) }"""
+    check(graph, partitions=0, left=["Resize"])
+
+
 def test_scales_fed_at_run_time(check_node):
     check_node("Resize", IMAGE, None, np.array([1, 1, 1.5, 2]), mode="linear")
