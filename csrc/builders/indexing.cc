@@ -1,6 +1,7 @@
 // Operators that read or write the elements that another tensor names.
 #include "builders/choice.h"
 #include "builders/forms.h"
+#include "mil/ops/bounds.h"
 #include "mil/ops/tensor.h"
 
 namespace coreml_ep::builders {
@@ -138,12 +139,6 @@ Emitter scatter_nd(Node& node) {
   };
 }
 
-// For operators whose positions do not count from the end: a negative one is moved out of range.
-Value from_the_front(Value positions, int64_t size) {
-  return mil::select(mil::less(positions, mil::like(positions, 0)), positions - mil::like(positions, size),
-                     positions);
-}
-
 Emitter tensor_scatter(Node& node) {
   enum class Mode : uint8_t { linear, circular };
   const bool circular = choice<Mode>(node, "mode", {"linear", "circular"}) == Mode::circular;
@@ -159,7 +154,7 @@ Emitter tensor_scatter(Node& node) {
     const Value starts = in[2] ? in[2] : mil::full(b.integer(0), {batch});
     Value positions = mil::reshape(starts, {batch, 1, 1}) + mil::arange(b, length, DType::int64);
     positions = circular ? mil::floor_mod(positions, b.integer(capacity))
-                         : checked_offsets(from_the_front(positions, capacity), capacity, 1);
+                         : mil::check_bounds(positions, capacity - 1, "write position");
     const int64_t lanes = mil::product(cache.shape().first(axis));
     const Value lane_starts = mil::arange(b, lanes, DType::int64) * b.integer(capacity);
     const Value rows = mil::reshape(lane_starts, {batch, lanes / batch, 1}) + positions;
@@ -179,10 +174,8 @@ Emitter reverse_sequence(Node& node) {
     if (x.rank() < 2 || in[1].shape() != Shape{x.dim(batch_axis)}) {
       fail("lengths of shape ", in[1].shape(), " do not fit ", x.shape());
     }
-    // Looking a length up catches one that is too long. A negative one is moved beyond the table's start.
-    const auto choices = x.dim(time_axis) + 1;
-    const Value given = mil::select(mil::less(in[1], mil::like(in[1], 0)), in[1] - b.integer(choices), in[1]);
-    const Value lengths = mil::along_axis(checked_offsets(given, choices, 1), batch_axis, 2);
+    const Value lengths =
+        mil::along_axis(mil::check_bounds(in[1], x.dim(time_axis), "sequence length"), batch_axis, 2);
     const Value time = mil::along_axis(mil::arange(b, x.dim(time_axis), DType::int64), time_axis, 2);
     const Value source = mil::select(mil::less(time, lengths), lengths - 1.0 - time, time);
     const Value batch = mil::along_axis(mil::arange(b, x.dim(batch_axis), DType::int64), batch_axis, 2);

@@ -6,6 +6,7 @@
 
 #include "builders/choice.h"
 #include "builders/window.h"
+#include "mil/ops/bounds.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/tensor.h"
@@ -67,9 +68,10 @@ class Lengths {
     if (lengths && lengths.shape() != Shape{batch})
       fail("sequence_lens ", lengths.type(), " does not suit a batch of ", batch);
     if (!lengths || (lengths.constant() && lengths.ints() == Ints(batch, steps))) return;
-    lengths_ = lengths;
+    lengths_ = mil::cast(mil::check_bounds(mil::cast(lengths, DType::int64), steps, "sequence length"),
+                         DType::int32);
     step_ = mil::unsqueeze(mil::arange(b, steps), 1);
-    live_ = mil::unsqueeze(mil::less(step_, lengths), 2);
+    live_ = mil::unsqueeze(mil::less(step_, lengths_), 2);
   }
 
   Value live() const { return live_; }  // [T, B, 1], or null
@@ -144,6 +146,14 @@ Layer read_layer(Inputs in, const Cell& cell, int64_t directions, int64_t hidden
   l.bias = mil::slice(biases, 1, 0, width) + pad_last_axes(mil::slice(biases, 1, width, end), {0, apart});
   if (apart > 0) l.memory_bias = mil::slice(biases, 1, end, 2 * width);
   return l;
+}
+
+// As in ONNX Runtime, a sequence of no steps ends in a state of zeros, whatever the initial one.
+Values without_steps(const Layer& l) {
+  const Value zero = mil::like(l.x, 0), state = mil::full(zero, l.h.shape());
+  Shape outputs = state.shape();
+  outputs.insert(0, 0);
+  return {mil::full(zero, outputs), state, state};
 }
 
 Values run_whole(const Layer& l, const Cell& cell, bool reverse) {
@@ -233,7 +243,6 @@ Emitter recurrent(Node& node, const Cell& cell) {
   return [=](Builder& b, Inputs in) -> Outputs {
     if (in[0].rank() != 3) fail("the input ", in[0].type(), " does not have rank 3");
     const Layer all = read_layer(in, cell, directions, hidden_size.value_or(in[2].dim(-1)), batch_first);
-    if (all.x.dim(0) == 0) fail("the sequence is empty");
     const Lengths lengths(b, in[4], all.x.dim(0), all.x.dim(1));
     const Value live = lengths.live();
     const bool whole = usual && all.weight.constant() && all.recurrence.constant() && all.bias.constant() &&
@@ -241,8 +250,9 @@ Emitter recurrent(Node& node, const Cell& cell) {
     const auto forward = [&](Layer& l, int64_t d) {
       return whole ? run_padded(l, cell, live) : run_stepwise(l, cell, live, &activations[d * count], clip);
     };
-    Values out =
-        whole && !live ? run_whole(all, cell, reverse) : by_direction(all, lengths, reverse, forward);
+    Values out = all.x.dim(0) == 0 ? without_steps(all)
+                 : whole && !live  ? run_whole(all, cell, reverse)
+                                   : by_direction(all, lengths, reverse, forward);
     for (size_t i = 0; batch_first && i < out.size(); ++i) out[i] = mil::move_axis(out[i], -2, 0);
     return out;
   };

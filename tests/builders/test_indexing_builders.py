@@ -78,7 +78,9 @@ def test_reverse_sequence_refuses_an_impossible_length(backend, length):
     model = "(float[4,1] x, int64[1] n) => (float[4,1] y) { y = ReverseSequence(x, n) }"
     session = open_session(model, Backend=backend)
     assert_placed(session)
-    with pytest.raises(Exception, match="y.*out of range"):
+    with pytest.raises(
+        Exception, match=f"y.*sequence length {length} is out of range: it must be from 0 to 4"
+    ):
         session.run(None, {"x": np.ones((4, 1), np.float32), "n": np.int64([length])})
 
 

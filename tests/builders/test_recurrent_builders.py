@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from harness import assert_placed, make_feeds, make_model, open_session
+
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 STEPS, BATCH, FEATURES = 4, 3, 6
 
@@ -89,3 +91,20 @@ def test_activations_take_their_parameters_in_turn(check_layer):
 
 def test_gru_with_linear_before_reset(check_layer):
     check_layer("GRU", linear_before_reset=1)
+
+
+@pytest.mark.parametrize("op", GATES)
+def test_a_sequence_of_no_steps_ends_in_zeros(check, op):
+    graph = f"""(float[0,2,3] x, float[1,{GATES[op]},3] w, float[1,{GATES[op]},1] r, float[1,2,1] start)
+        => (float[] y, float[] state) {{ y, state = {op}<hidden_size = 1>(x, w, r, , , start) }}"""
+    check(graph, expected=[np.zeros((0, 1, 2, 1), np.float32), np.zeros((1, 2, 1), np.float32)])
+
+
+@pytest.mark.parametrize("length", [-1, 5])
+def test_an_impossible_length_is_an_error(backend, length):
+    model = make_model("""(float[4,1,3] x, float[1,1,3] w, float[1,1,1] r, int32[1] n) => (float[] y) {
+        y = RNN<hidden_size = 1>(x, w, r, , n) }""")
+    session = open_session(model, Backend=backend)
+    assert_placed(session)
+    with pytest.raises(Exception, match=f"sequence length {length} is out of range"):
+        session.run(None, make_feeds(model, {"n": [length]}))
