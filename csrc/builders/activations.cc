@@ -1,4 +1,6 @@
 // Activation functions, and Softmax with its relatives.
+#include <cmath>
+
 #include "builders/forms.h"
 #include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
@@ -32,7 +34,12 @@ Value swish(Value x, double alpha) { return alpha == 1 ? mil::silu(x) : x * mil:
 Value prelu(Value x, Value slope) {
   const auto alpha = slope.scalar();
   if (alpha && mil::is_float(x.dtype()) && slope.rank() <= x.rank()) return mil::leaky_relu(x, *alpha);
-  return positive_part(x) + negative_part(x) * slope;
+  // The sum is cheaper than choosing, but its 0 * slope would be NaN for a slope that is not finite.
+  const auto is_finite = [](double each) { return std::isfinite(each); };
+  if (slope.constant() && std::ranges::all_of(slope.reals(), is_finite)) {
+    return positive_part(x) + negative_part(x) * slope;
+  }
+  return mil::select(mil::greater(x, like(x, 0)), x, x * slope);
 }
 
 Emitter swiglu(Node& node) {

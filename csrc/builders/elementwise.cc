@@ -1,4 +1,6 @@
 // Arithmetic, comparison, logic and casts.
+#include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "builders/forms.h"
@@ -21,8 +23,23 @@ NodeBuilder variadic(const mil::Binary& op) {
   return [&op](Node&) -> Emitter { return [&op](Builder&, Inputs in) { return fold(op, in); }; };
 }
 
+// A partial sum may overflow fp16 where the result does not.
+Value sum_in_fp32(Inputs in) {
+  Values terms;
+  for (const Value x : in.values) terms.push_back(x.dtype() == DType::fp16 ? mil::cast(x, DType::fp32) : x);
+  return fold(mil::add, {terms});
+}
+
+Emitter sum(Node&) {
+  return [](Builder&, Inputs in) {
+    return in.size() <= 2 ? fold(mil::add, in) : mil::cast(sum_in_fp32(in), in[0].dtype());
+  };
+}
+
 Emitter mean(Node&) {
-  return [](Builder&, Inputs in) { return fold(mil::add, in) / static_cast<double>(in.size()); };
+  return [](Builder&, Inputs in) {
+    return mil::cast(sum_in_fp32(in) / static_cast<double>(in.size()), in[0].dtype());
+  };
 }
 
 Emitter mod(Node& node) { return binary(node.flag("fmod") ? mil::trunc_mod : mil::floor_mod)(node); }
@@ -31,11 +48,25 @@ Emitter mod(Node& node) { return binary(node.flag("fmod") ? mil::trunc_mod : mil
 Value power(Value x, Value y) {
   const DType type = x.dtype();
   if (type == DType::fp16 && y.dtype() != type) return mil::cast(power(mil::cast(x, DType::fp32), y), type);
-  if (mil::is_float(type) || !mil::is_float(y.dtype())) return mil::pow(x, mil::cast(y, type));
-  // A float power of 3² may come out just under 9 and be truncated to 8, so whole exponents stay integers.
-  const Value whole = mil::pow(x, mil::cast(y, type));
-  const Value fractional = mil::cast(mil::pow(as_float(x), mil::cast(y, DType::fp32)), type);
-  return mil::select(mil::equal(mil::floor(y), y), whole, fractional);
+  return mil::pow(x, mil::cast(y, type));
+}
+
+bool is_one_whole_number(const GraphValue& value) {
+  float number = 0;
+  if (dtype_of_onnx(value.onnx_type) != DType::fp32 || !value.data || value.data->size() != sizeof number) {
+    return false;
+  }
+  std::memcpy(&number, value.data->bytes().get(), sizeof number);
+  return number == std::trunc(number) && std::abs(number) < 0x1p31F;
+}
+
+// A fractional power of integers is truncated, so fp32's rounding would give other integers.
+Emitter pow(Node& node) {
+  const bool mixed = !mil::is_float(node.input_type(0)) && mil::is_float(node.input_type(1));
+  if (mixed && !is_one_whole_number(node.input(1))) {
+    node.refuse("raising integers to a power that may be a fraction needs double precision");
+  }
+  return binary(power)(node);
 }
 
 // log(|x| + sqrt(x² + 1)) cancels near 0 and overflows far from it, so each range has its own form.
@@ -46,7 +77,12 @@ Value asinh(Value x) {
   return mil::select(mil::less(size, like(x, 1)), near, far * mil::sign(x));
 }
 
-Value acosh(Value x) { return mil::log(x + mil::sqrt(x - 1.0) * mil::sqrt(x + 1.0)); }
+// log(x + sqrt(x² - 1)) likewise cancels near 1 and overflows far from it.
+Value acosh(Value x) {
+  const Value near = mil::atanh(mil::sqrt(x - 1.0) * mil::rsqrt(x + 1.0)) * 2.0, inverse = 1.0 / x;
+  const Value far = mil::log(x) + mil::log(mil::sqrt(1.0 - inverse * inverse) + 1.0);
+  return mil::select(mil::less(x, like(x, 2)), near, far);
+}
 
 Value equal(Value x, Value y) {
   return x.dtype() == DType::boolean ? mil::logical_not(mil::logical_xor(x, y)) : mil::equal(x, y);
@@ -136,7 +172,7 @@ const Operators kOperators{
     {"Neg", unary([](Value x) { return -x; })},
     {"Not", unary(mil::logical_not)},
     {"Or", binary(mil::logical_or)},
-    {"Pow", binary(power)},
+    {"Pow", pow},
     {"Reciprocal", unary([](Value x) { return 1.0 / x; })},
     {"Round", unary(mil::round)},
     {"Sign", unary(mil::sign)},
@@ -144,7 +180,7 @@ const Operators kOperators{
     {"Sinh", unary(mil::sinh)},
     {"Sqrt", unary(mil::sqrt)},
     {"Sub", binary(mil::sub)},
-    {"Sum", variadic(mil::add)},
+    {"Sum", sum},
     {"Tan", unary(mil::tan)},
     {"Tanh", unary(mil::tanh)},
     {"Where", where},

@@ -19,10 +19,11 @@ Emitter gemm(Node& node) {
     node.refuse("it scales integers by a fraction");
   }
   return [=](Builder&, Inputs in) {
-    if (in[0].rank() != 2 || in[1].rank() != 2) {
+    const Value a = in[0].rank() == 1 ? mil::unsqueeze(in[0], 0) : in[0];  // ONNX Runtime takes it as a row
+    if (a.rank() != 2 || in[1].rank() != 2) {
       fail("A and B must be matrices, but their shapes are ", in[0].shape(), " and ", in[1].shape());
     }
-    const Value product = scaled(mil::matmul(in[0], in[1], transpose_a, transpose_b), alpha);
+    const Value product = scaled(mil::matmul(a, in[1], transpose_a, transpose_b), alpha);
     if (!in[2] || beta == 0) return product;
     const Value sum = product + scaled(in[2], beta);
     if (sum.shape() != product.shape())

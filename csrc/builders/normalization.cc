@@ -136,14 +136,26 @@ Emitter lp_normalization(Node& node) {
 }
 
 Emitter mean_variance_normalization(Node& node) {
-  const Ints axes =
+  const Ints given_axes =
       node.find<Ints>("axes").value_or(node.flag("across_channels") ? Ints{0, 1, 2, 3} : Ints{0, 2, 3});
   const bool scales = node.flag("normalize_variance", true);  // both flags are from before opset 9
-  const double epsilon = node.real("epsilon", 1e-9F);
+  const auto epsilon = node.find<float>("epsilon");
   return [=](Builder&, Inputs in) {
+    // The default axes are an image's. As in ONNX Runtime, those that the input lacks are skipped.
+    const int64_t rank = in[0].rank();
+    Ints axes;
+    for (const int64_t given : given_axes) {
+      if (given < -rank || given >= rank) continue;
+      if (const int64_t axis = mil::wrap_axis(given, rank); !axes.contains(axis)) axes.push_back(axis);
+    }
+    if (axes.empty()) fail(in[0].type(), " has none of the axes ", given_axes);
     const Moments m = moments(in[0], axes);
     const Value centred = wide(in[0]) - m.mean;
-    return mil::cast(scales ? centred / (mil::sqrt(m.variance) + epsilon) : centred, in[0].dtype());
+    if (!scales) return mil::cast(centred, in[0].dtype());
+    // Without an epsilon, ONNX Runtime adds none, and ONNX gives zeros where all elements are equal.
+    const Value spread = mil::sqrt(m.variance), flat = mil::equal(spread, mil::like(spread, 0));
+    const Value divisor = epsilon ? spread + *epsilon : mil::select(flat, mil::like(spread, 1), spread);
+    return mil::cast(centred / divisor, in[0].dtype());
   };
 }
 
@@ -153,6 +165,7 @@ Emitter local_response_normalization(Node& node) {
                bias = node.real("bias", 1);
   const auto size = node.require<int64_t>("size");
   return [=](Builder&, Inputs in) {
+    if (in[0].count() == 0) return in[0];
     const Value x = wide(in[0]);
     const Value squares =
         mil::reshape(x * x, {x.dim(0), 1, x.dim(1), mil::product(spatial_sizes(x.shape()))});

@@ -17,23 +17,51 @@ NodeBuilder reduce(Reduction reduction) {
     const IntsArgument given_axes(node, "axes", 1);
     const bool keep = node.flag("keepdims", true), none_means_all = !node.flag("noop_with_empty_axes");
     return [=](Builder&, Inputs in) {
+      // As in ONNX Runtime and PyTorch, a scalar can be reduced along axis 0 or -1.
+      const int64_t rank = in[0].rank();
       Ints axes;
       for (const int64_t given : given_axes(in)) {
-        const int64_t axis = mil::wrap_axis(given, in[0].rank());
-        if (!axes.contains(axis)) axes.push_back(axis);
+        const int64_t axis = mil::wrap_axis(given, std::max<int64_t>(rank, 1));
+        if (axis < rank && !axes.contains(axis)) axes.push_back(axis);
       }
-      if (axes.empty() && none_means_all) axes = mil::iota(0, in[0].rank());
+      if (axes.empty() && none_means_all) axes = mil::iota(0, rank);
       return mil::cast(reduction(in[0], axes, keep), in[0].dtype());
     };
   };
 }
 
+// A root or a logarithm of integers is truncated, so fp32's rounding would give other integers.
+NodeBuilder reduce_floats(Reduction reduction) {
+  return [=](Node& node) -> Emitter {
+    if (!mil::is_float(node.input_type(0))) node.refuse("on integers it needs double precision");
+    return reduce(reduction)(node);
+  };
+}
+
 Value sum(Value x, const Ints& axes, bool keep) { return mil::reduce_sum(x, axes, keep); }
-Value product(Value x, const Ints& axes, bool keep) { return mil::reduce_prod(x, axes, keep); }
 Value sum_of_squares(Value x, const Ints& axes, bool keep) { return sum(x * x, axes, keep); }
 Value l1_norm(Value x, const Ints& axes, bool keep) { return sum(mil::abs(x), axes, keep); }
 Value log_sum(Value x, const Ints& axes, bool keep) {
   return mil::log(sum(mil::cast(x, DType::fp32), axes, keep));
+}
+
+// A partial product of floats can overflow or vanish where the whole does not, as in 0 * (1e30 * 1e30), and
+// the order of the factors is up to the back end. A sum of logarithms cannot, but it is less exact, so it
+// replaces only the products that it contradicts.
+template <class Multiply, class Add>
+Value product_in_any_order(Value x, const Multiply& multiply, const Add& add) {
+  if (!mil::is_float(x.dtype())) return multiply(x);
+  constexpr double kAgreement = 1e-3;  // well above the rounding of the sum
+  const Value wide = mil::cast(x, DType::fp32), direct = multiply(wide);
+  const Value logarithm = add(mil::log(mil::abs(wide)));
+  const Value agrees = mil::less(mil::abs(mil::log(mil::abs(direct)) - logarithm), like(wide, kAgreement));
+  return mil::cast(mil::select(agrees, direct, multiply(mil::sign(wide)) * mil::exp(logarithm)), x.dtype());
+}
+
+Value product(Value x, const Ints& axes, bool keep) {
+  return product_in_any_order(
+      x, [&](Value factors) { return mil::reduce_prod(factors, axes, keep); },
+      [&](Value terms) { return sum(terms, axes, keep); });
 }
 
 // In fp32, because squares overflow fp16 from 256 on.
@@ -48,10 +76,21 @@ Value extreme(Value x, const Ints& axes, bool keep) {
   return mil::greater(number, like(number, 0));
 }
 
+// The sum of integers may overflow where their mean does not, so quotients and remainders are summed apart.
+Value integer_mean(Value x, int64_t count, const Ints& axes, bool keep) {
+  const Value wide = mil::cast(x, DType::int64), divisor = x.builder().integer(count);
+  const Value remainders = sum(mil::trunc_mod(wide, divisor), axes, keep);
+  const Value whole = sum(wide / divisor, axes, keep) + remainders / divisor;
+  // The mean is rounded towards zero, so a fraction of the other sign takes one off.
+  const Value fraction = mil::sign(mil::trunc_mod(remainders, divisor));
+  return mil::select(mil::less(mil::sign(whole) * fraction, like(whole, 0)), whole + fraction, whole);
+}
+
+// ONNX leaves the mean of no elements undefined, and ONNX Runtime gives 0.
 Value mean(Value x, const Ints& axes, bool keep) {
+  if (x.count() == 0) return sum(x, axes, keep);
   if (mil::is_float(x.dtype())) return mil::reduce_mean(x, axes, keep);
-  const Value total = sum(mil::cast(x, DType::int64), axes, keep);
-  return x.count() == 0 ? total : total / x.builder().integer(x.count() / total.count());
+  return integer_mean(x, mil::product(mil::permute(x.shape(), axes)), axes, keep);
 }
 
 // The largest element is taken out first so that exp cannot overflow, unless it is infinite itself.
@@ -70,6 +109,7 @@ NodeBuilder position_of(const mil::ReduceArg& first) {
     const bool keep = node.flag("keepdims", true), last = node.flag("select_last_index");
     return [=, &first](Builder&, Inputs in) {
       const Value x = in[0];
+      if (x.rank() == 0 && (axis == 0 || axis == -1)) return x.builder().integer(0);
       if (!last) return mil::cast(first(x, axis, keep), DType::int64);
       const Value from_end = first(mil::reverse(x, {axis}), axis, keep);
       return mil::cast(static_cast<double>(x.dim(axis) - 1) - from_end, DType::int64);
@@ -104,8 +144,7 @@ Value running_sum(Value x, int64_t axis, bool exclusive, bool reverse) {
 }
 
 // MIL has no running product. Multiplying by a shifted copy doubles the reach of each element.
-Value running_product(Value x, int64_t axis, bool exclusive, bool reverse) {
-  if (x.count() == 0) return x;
+Value product_by_doubling(Value x, int64_t axis, bool exclusive, bool reverse) {
   const int64_t size = x.dim(axis);
   const auto shifted = [&](int64_t distance) {
     Ints ones(2 * x.rank(), 0);
@@ -118,15 +157,22 @@ Value running_product(Value x, int64_t axis, bool exclusive, bool reverse) {
   return x;
 }
 
+Value running_product(Value x, int64_t axis, bool exclusive, bool reverse) {
+  if (x.count() == 0) return x;
+  return product_in_any_order(
+      x, [=](Value factors) { return product_by_doubling(factors, axis, exclusive, reverse); },
+      [=](Value terms) { return running_sum(terms, axis, exclusive, reverse); });
+}
+
 const Operators kOperators{
     {"ArgMax", position_of(mil::reduce_argmax)},
     {"ArgMin", position_of(mil::reduce_argmin)},
     {"CumProd", running(running_product)},
     {"CumSum", running(running_sum)},
     {"ReduceL1", reduce(l1_norm)},
-    {"ReduceL2", reduce(l2_norm)},
-    {"ReduceLogSum", reduce(log_sum)},
-    {"ReduceLogSumExp", reduce(log_sum_exp)},
+    {"ReduceL2", reduce_floats(l2_norm)},
+    {"ReduceLogSum", reduce_floats(log_sum)},
+    {"ReduceLogSumExp", reduce_floats(log_sum_exp)},
     {"ReduceMax", reduce(extreme<mil::reduce_max>)},
     {"ReduceMean", reduce(mean)},
     {"ReduceMin", reduce(extreme<mil::reduce_min>)},

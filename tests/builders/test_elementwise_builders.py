@@ -119,7 +119,7 @@ def test_int64_inputs_constants_and_outputs_pass_through_core_ml(check_node):
         (np.float32([-2, 0, 0.5, 3]), np.float32([[-1], [0], [0.5], [3]])),
         (np.float32([-2, 0.5, 3]), np.int64([[-2], [3]])),
         (np.int32([-2, 0, 3, 10]), np.int32([[0], [1], [5]])),
-        (np.int64([1, 3, 10]), np.float32([[2], [0.5]])),
+        (np.int64([1, 3, 10]), [3.0]),
         ([2.0], FINITE),
         (FINITE, [2.0]),
     ],

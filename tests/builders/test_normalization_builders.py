@@ -50,6 +50,13 @@ def test_mean_variance_normalization(check_node, attributes):
     check_node("MeanVarianceNormalization", (2, 3, 4, 5), **attributes)
 
 
+@pytest.mark.parametrize("shape", [(5,), (5, 3), (2, 3, 4), (2, 3, 2, 2, 4)])
+@pytest.mark.parametrize("size", [1, 1e-8])
+def test_mean_variance_normalization_of_any_rank_and_size(check, shape, size):
+    x = np.float32(size * np.random.default_rng(0).standard_normal(shape))
+    check("(float[] x) => (float[] y) { y = MeanVarianceNormalization(x) }", {"x": x})
+
+
 @pytest.mark.parametrize("beta", [0.75, 0.6])
 def test_local_response_normalization(check_node, beta):
     check_node("LRN", (2, 7, 3, 4), size=5, alpha=0.5, beta=beta, bias=2.0)

@@ -30,12 +30,16 @@ def test_a_scalar_is_its_own_reduction(check_node, op):
     check_node(op, ())
 
 
-@pytest.mark.parametrize("op", ["ReduceMax", "ReduceMin", "ReduceSum", "ReduceProd", "ReduceLogSumExp"])
+@pytest.mark.parametrize("op", PLAIN + COMPOUND)
 def test_no_elements_reduce_to_the_identity(check_node, op):
     check_node(op, (2, 0), [1])
 
 
-@pytest.mark.parametrize("op", [*PLAIN, "ReduceL1", "ReduceL2"])
+def test_the_mean_of_no_integers_is_zero(check_node):
+    check_node("ReduceMean", np.zeros((2, 0), np.int32), [1])
+
+
+@pytest.mark.parametrize("op", [*PLAIN, "ReduceL1", "ReduceSumSquare"])
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 def test_integers(check_node, op, dtype):
     check_node(op, np.array([[-7, 2, 1], [5, 5, 1]], dtype), [1])
