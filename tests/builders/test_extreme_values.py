@@ -12,6 +12,7 @@ import pytest
 from harness import assert_placed, make_model, open_session, reference_outputs, session_options
 from harness.checking import STRICT
 from harness.float64 import run_in_float64
+from harness.releases import newest_opset
 
 UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid
     HardSwish LeakyRelu Log Mish Neg Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign
@@ -109,6 +110,7 @@ def test_a_product_is_right_whichever_factors_meet_first(check, length, axis):
     assert y[3] == -12
 
 
+@pytest.mark.skipif(newest_opset() < 26, reason="CumProd is from opset 26")
 def test_a_running_product_stays_zero_before_large_factors(check):
     graph = "(float[5] x) => (float[5] y) <int64 axis = {0}> { y = CumProd(x, axis) }"
     x = np.float32([2, 0, 1e30, 1e30, 1e30])
