@@ -262,7 +262,7 @@ class Graph:
         model = model_of(
             self.nodes, inputs, [declare(each.name, each.array, None) for each in outputs], constants
         )
-        return Case(model, self.feeds, outputs)
+        return Case(model, self.feeds, outputs, self.results)
 
 
 @dataclass(repr=False)
@@ -270,6 +270,7 @@ class Case:
     model: onnx.ModelProto
     feeds: dict[str, np.ndarray]
     outputs: list[Tensor]
+    results: list[Tensor]  # of every node
 
     def __repr__(self):
         shapes = {name: array.shape for name, array in self.feeds.items()}

@@ -124,7 +124,7 @@ def resize(g):
     coordinates = g.one_of("asymmetric", "half_pixel", *([] if mode == "nearest" else ["align_corners"]))
     nearest = g.one_of("floor", "round_prefer_floor", "ceil")
     attributes = {"mode": mode, "coordinate_transformation_mode": coordinates, "nearest_mode": nearest}
-    g.add("Resize", x, None, scales, rounds={"nearest": 0, "linear": 1, "cubic": 4}[mode], **attributes)
+    g.add("Resize", x, None, scales, rounds=mode != "nearest", **attributes)
 
 
 def grid_sample(g):

@@ -81,11 +81,8 @@ def prelu(g):
 
 def comparison(g):
     x = g.tensor(NUMBERS, special=True)
-    op, y = g.one_of("Less", "Greater", "Equal", "LessOrEqual", "GreaterOrEqual"), partner(g, x)
-    rounded = x.is_rounded or y.is_rounded
-    if op == "Equal" and rounded and np.isclose(x.array, y.array, 0, 1e-5 * scale_of(x.array)).any():
-        raise Unfit  # the shadows miss a value that an exact result would hit
-    g.add(op, x, y, rounds=False)
+    op = g.one_of("Less", "Greater", "Equal", "LessOrEqual", "GreaterOrEqual")
+    g.add(op, x, partner(g, x), rounds=False)
 
 
 def logic(g):
@@ -255,10 +252,6 @@ def reduction(g):
     types = WIDE if kind in ("Sum", "Max", "Min", "L1") else FLOATS
     x = g.tensor(types, RANKED, special=kind in ("Sum", "Mean", "L1"), empty=kind in ("Sum", "Prod", "L2"))
     axes = g.axes(x.rank)
-    if kind == "Prod":
-        growth = np.log(np.maximum(np.abs(x.array.astype(np.float64)), 1)).sum(tuple(axes) or None)
-        if np.max(growth, initial=0) > np.log(np.finfo(np.float32).max):
-            raise Unfit  # whether it overflows before it meets a zero depends on the order
     if not x.array.size and released_before(1, 32):
         axes = [axis % x.rank for axis in axes]  # it ignores the negative axes of an empty tensor
     g.add(f"Reduce{kind}", x, axes, keepdims=g.integer(0, 1), rounds=kind not in ("Max", "Min"))

@@ -5,6 +5,7 @@ ORT_COREML_GRAPHS sets the number of graphs and draws fresh ones; `make fuzz` do
 
 import collections
 import contextlib
+import functools
 import os
 import random
 import tempfile
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from generated import layer_moves, pattern_moves, quantized_moves, tensor_moves
+from generated.arbitration import first_fault
 from generated.growing import Graph, Unfit, is_near, scale_of
 from harness import assert_close, assert_placed, open_reference, open_session, session_options
 from harness.checking import STRICT
@@ -48,12 +50,16 @@ def assert_only_doubles_are_refused(session, case):
     assert all(each["cause"] == "trivial" or "double" in each["reason"] for each in refusals), refusals
 
 
-def compare(session, case, label):
+def compare(session, case, label, open_alike):
+    """`open_alike` opens another model as `session` was opened."""
     feeds = {name: np.array(array) for name, array in case.feeds.items()}
-    for output, actual in zip(case.outputs, session.run(None, feeds), strict=True):
+    results = session.run(None, feeds)
+    for output, actual in zip(case.outputs, results, strict=True):
         if not is_near(actual, output.array, output.tolerance):
+            if not (fault := first_fault(case, results, open_alike)):
+                return
             atol = output.tolerance * scale_of(output.array) if actual.dtype.kind == "f" else 0
-            assert_close(actual, output.array, rtol=0, atol=atol, label=f"{output.name} {label}")
+            assert_close(actual, output.array, rtol=0, atol=atol, label=f"{output.name} {label}: {fault}")
 
 
 def run_with_other_shapes(session, case):
@@ -80,18 +86,21 @@ def check_case(case):
     model = case.model.SerializeToString()
     with tempfile.TemporaryDirectory() as cache:
         for backend, options in {"CPU": {}, "Simulator": STRICT | {"ModelCacheDirectory": cache}}.items():
-            session = open_session(model, session_options(optimize=False), Backend=backend, **options)
+            open_on_backend = functools.partial(
+                open_session, settings=session_options(optimize=False), Backend=backend, **options
+            )
+            session = open_on_backend(model)
             assert_only_doubles_are_refused(session, case)
             if backend == "CPU":
                 run_with_other_shapes(session, case)
             for run in ("first", "second"):
-                compare(session, case, f"on the {backend}, in its {run} run")
-    settings = session_options(optimize=False, threads=1)
+                compare(session, case, f"on the {backend}, in its {run} run", open_on_backend)
+    open_on_cpu = functools.partial(open_session, settings=session_options(optimize=False, threads=1))
     # Opening a session costs more than running it, so each graph tries two of the passes alone.
     for name in ["all", *random.Random(model).sample(PASSES, 2)]:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("ORT_COREML_DISABLE_PASSES", name)
-            compare(open_session(model, settings), case, f"without {name}")
+            compare(open_on_cpu(model), case, f"without {name}", open_on_cpu)
 
 
 def test_generated_graphs_agree_with_onnx_runtime():

@@ -1,0 +1,56 @@
+"""Judges a graph on which the provider and ONNX Runtime disagree.
+
+Both can be right. A last-bit difference at a tie changes a comparison or a quantised integer, and ONNX
+Runtime can overflow where the true result is finite. So the graph runs again with every value as an output,
+and each node is judged on the operands that the provider gave it.
+"""
+
+import onnx
+from onnx import helper, numpy_helper
+
+from generated.growing import declare, is_near, model_of
+from harness import reference_outputs
+from harness.float64 import run_in_float64
+
+
+def trace(case, open_model):
+    """Every value of the graph by name, as the provider computes it."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    model.graph.ClearField("output")
+    model.graph.output.extend(declare(each.name, each.array, None) for each in case.results)
+    computed = open_model(model).run(None, case.feeds)
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    return constants | case.feeds | {each.name: x for each, x in zip(case.results, computed, strict=True)}
+
+
+def is_right(node, values, tolerances):
+    """Whether the node's results are near ONNX Runtime's or near float64's, for the same operands."""
+    feeds = {name: values[name] for name in node.input if name}
+    inputs = [declare(name, array, None) for name, array in feeds.items()]
+    model = model_of([node], inputs, [helper.make_empty_tensor_value_info(name) for name in node.output], {})
+
+    def matches(expected):
+        return all(
+            is_near(values[name], array.astype(values[name].dtype), tolerances[name])
+            for name, array in zip(node.output, expected, strict=True)
+        )
+
+    # ONNX's evaluator lacks the operators of other domains.
+    return matches(*reference_outputs(model, [feeds])) or (
+        not node.domain and matches(run_in_float64(model, feeds))
+    )
+
+
+def first_fault(case, outputs, open_model):
+    """What is wrong with the provider's `outputs`, or None if rounding within tolerance explains them."""
+    values = trace(case, open_model)
+    # The trace has no fused nodes, so it speaks for the outputs only if it reproduces them.
+    for output, actual in zip(case.outputs, outputs, strict=True):
+        if not is_near(actual, values[output.name], output.tolerance):
+            return f"{output.name} changes when every value is an output"
+    tolerances = {each.name: each.tolerance for each in case.results}
+    for node in case.model.graph.node:
+        if not is_right(node, values, tolerances):
+            return f"{node.output[0]} ({node.op_type}) matches neither ONNX Runtime nor float64"
+    return None
