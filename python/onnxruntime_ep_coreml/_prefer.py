@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
+import multiprocessing
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import _core
 from ._options import ProviderOptions, parse_options
-from ._registration import get_ep_name, provider
+from ._registration import get_ep_name, provider, register
+from .coreml.forks import fork_safe_lock
 from .coreml.status import warn
 
 if TYPE_CHECKING:
@@ -32,7 +33,21 @@ class Rule:
 
 
 rules: list[Rule] = []
-_wrapping = threading.Lock()
+_wrapping = fork_safe_lock()
+
+
+class _Inheritance:
+    """Carries the options in force to a worker that multiprocessing spawns, which unpickles it first."""
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        in_force = rules.copy()
+        return (_inherit, (in_force[-1].options,)) if in_force else (tuple, ())
+
+
+def _inherit(options: dict[str, str]) -> _Inheritance:
+    register()
+    enforce(Rule(options, lambda *_: None))
+    return _Inheritance()  # for the worker's own workers
 
 
 class Preference:
@@ -50,6 +65,9 @@ class Preference:
 
         self._rule = Rule(options, caught)
         enforce(self._rule)
+        # Each new Process takes a copy of this dictionary. Unlike the environment, it reaches the workers of
+        # a fork server that is already running, and no other program.
+        multiprocessing.current_process()._config[__name__] = _Inheritance()  # type: ignore[attr-defined]
 
     @property
     def sessions(self) -> list[InferenceSession]:
@@ -72,6 +90,7 @@ def prefer(**options: Unpack[ProviderOptions]) -> Preference:
     """Put this provider first in each session that any thread creates from now on, or until a `with` ends.
 
     It replaces the built-in Core ML provider. Options that a session gives to either provider win over these.
+    Workers that multiprocessing starts meanwhile, by any method, prefer it for as long as they live.
     """
     return Preference(provider(**options)[1])
 

@@ -10,7 +10,7 @@ from onnxruntime import InferenceSession as ImportedEarly
 
 import onnxruntime_ep_coreml as coreml
 from harness import assert_placed, session_options
-from harness.serving import Layer
+from harness.serving import Layer, finish_script, start_script
 
 LAYER = Layer()
 MODEL = LAYER.model.SerializeToString()
@@ -99,6 +99,41 @@ def test_explain_keeps_its_own_options():
     with coreml.prefer(require_static_input_shapes=True) as preference:
         assert len(coreml.explain(MODEL).partitions) == 1
     assert preference.sessions == []
+
+
+def test_workers_that_start_meanwhile_prefer_it_too(tmp_path):
+    script = """
+        import multiprocessing, sys
+
+        def work(label, *methods):
+            import numpy as np, onnxruntime as ort
+            import onnxruntime_ep_coreml as coreml
+
+            session = ort.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
+            session.run(None, {"x": np.ones((2, 16), np.float32)})
+            found = coreml.get_ep_name() in session.get_providers() and coreml.report(session)
+            print(label, found and (found.options, found.partitions[0].counts.runs), flush=True)
+            for method in methods:
+                start(method, "nested")
+
+        def start(method, *arguments):
+            worker = multiprocessing.get_context(method).Process(target=work, args=arguments)
+            worker.start()
+            worker.join()
+
+        if __name__ == "__main__":
+            import onnxruntime_ep_coreml as coreml
+
+            start("forkserver", "before")
+            with coreml.prefer(backend="CPU"):
+                start("spawn", "spawned", "spawn")
+                start("forkserver", "served")
+            start("spawn", "after")
+    """
+    onnx.save(LAYER.model, tmp_path / "model.onnx")
+    lines = finish_script(start_script(tmp_path, script, tmp_path / "model.onnx")).splitlines()
+    preferring = [f"{label} ({{'Backend': 'CPU'}}, 1)" for label in ("spawned", "nested", "served")]
+    assert lines == ["before False", *preferring, "after False"]
 
 
 def test_a_session_per_call_does_not_pile_up():
