@@ -93,15 +93,6 @@ def test_a_target_newer_than_the_system_is_lowered(mac):
         served(target="macOS15")
 
 
-def test_macos_13_gets_the_cpu_back_end(mac):
-    mac.version = (13, 6)
-    session = LAYER.open(**FAST)
-    LAYER.assert_right(session)
-    assert coreml.report(session).backend == "CPU"
-    with pytest.raises(ValueError, match="macOS 14"):
-        coreml.provider(backend="CoreML")
-
-
 @pytest.mark.parametrize(("version", "in_child"), [((14, 4), False), ((15, 0), True)])
 def test_the_compute_plan_is_logged_and_reported_by_node(mac, monkeypatch, caplog, version, in_child):
     mac.version = version

@@ -4,17 +4,21 @@ It refuses what the binding (coremlpython/*.mm in coremltools) refuses, and comp
 folder holds its state and its log, so that it acts alike in the compiler's process. Its plan is made up.
 """
 
+import ctypes
+import importlib.machinery
 import json
+import math
 import os
+import platform
 import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-
 FOLDER_VARIABLE = "ORT_COREML_TEST_MAC"
+_LIBRARY = "coremltools.libcoremlpython"
+_STARTED_AS = os.getpid()
 _NEWEST_SPECIFICATION = {14: 8, 15: 9}
 _UNITS = ("ALL", "CPU_ONLY", "CPU_AND_GPU", "CPU_AND_NE")
 _HINTS = {
@@ -25,7 +29,7 @@ _HINTS = {
 
 
 class Mac:
-    """What a test sets and reads. The steps are compile, load, predict and plan."""
+    """What a test sets and reads. The steps are import, link, compile, load, predict and plan."""
 
     def __init__(self, folder=None):
         self.folder = Path(folder or os.environ[FOLDER_VARIABLE])
@@ -117,6 +121,8 @@ class _MLModelProxy:
         return str(compiled)
 
     def predict(self, data, state):
+        import numpy as np
+
         assert state is None
         for array in data.values():
             if array.dtype not in (np.int32, np.float32, np.float64) or not array.flags.writeable:
@@ -152,8 +158,20 @@ class _MLModelProxy:
     get_available_compute_devices = get_all_compute_devices
 
 
+def _is_large_fp16(operation):
+    from coremltools.proto.MIL_pb2 import FLOAT16
+
+    tensor = operation.outputs[0].type.tensorType
+    return (
+        tensor.dataType == FLOAT16 and math.prod(each.constant.size for each in tensor.dimensions) >= 100_000
+    )
+
+
 class _MLComputePlanProxy:
-    """Products cost 3 and go to the GPU if they may. Other ops cost 1, and constants have no device."""
+    """Products cost 3 and go to the GPU if they may. Other ops cost 1, and constants have no device.
+
+    Without the GPU, the Neural Engine takes the products that give 100,000 or more fp16 numbers.
+    """
 
     def __init__(self, path, units):
         from coremltools.models import compute_plan as types
@@ -162,6 +180,10 @@ class _MLComputePlanProxy:
 
         main = read_package(path).spec.mlProgram.functions["main"]
         self._gpu = units in ("ALL", "CPU_AND_GPU")
+        operations = main.block_specializations[main.opset].operations
+        self._neural = {
+            op.outputs[0].name for op in operations if units == "CPU_AND_NE" and _is_large_fp16(op)
+        }
         self._operations = [
             types.MLModelStructureProgramOperation(
                 {},
@@ -170,7 +192,7 @@ class _MLComputePlanProxy:
                 [],
                 None,
             )
-            for op in main.block_specializations[main.opset].operations
+            for op in operations
         ]
         block = types.MLModelStructureProgramBlock([], self._operations, [])
         program = types.MLModelStructureProgram({"main": types.MLModelStructureProgramFunction([], block)})
@@ -183,8 +205,10 @@ class _MLComputePlanProxy:
     def get_compute_device_usage_for_mlprogram_operation(self, operation):
         from coremltools.models.compute_plan import MLComputePlanDeviceUsage
 
-        cpu, gpu, _ = _MLModelProxy.get_all_compute_devices()
+        cpu, gpu, neural_engine = _MLModelProxy.get_all_compute_devices()
         cost = self._cost(operation)
+        if cost > 1 and operation.outputs[0].name in self._neural:
+            return MLComputePlanDeviceUsage(neural_engine, [cpu, neural_engine])
         return MLComputePlanDeviceUsage(gpu if self._gpu and cost > 1 else cpu, [cpu, gpu]) if cost else None
 
     def get_estimated_cost_for_mlprogram_operation(self, operation):
@@ -207,23 +231,74 @@ class _MLNeuralEngineComputeDeviceProxy:
         return 16
 
 
-def install(set_item=dict.__setitem__):
+def _mac_ver():
+    return ".".join(map(str, Mac().version)), ("", "", ""), "arm64"
+
+
+def _proc_pidinfo(pid, flavor, _, info, size):
+    """Answers PROC_PIDT_SHORTBSDINFO. The kernel sets PROC_FLAG_EXEC in exec, and a fork does not copy it."""
+    assert (pid, flavor, size) == (os.getpid(), 13, 64)
+    lp64, executed = 0x10, 0x4000
+    flags = lp64 | (executed if pid == _STARTED_AS else 0)
+    ctypes.c_uint32.from_buffer(info, 32).value = flags
+    return size
+
+
+def _proxies():
+    return {name: value for name, value in globals().items() if name.endswith("Proxy")}
+
+
+def _patch_coremltools(patch):
     """Puts the stand-in wherever coremltools has looked for its library, or for the version of macOS."""
     from coremltools.models import _compiled_model, compute_device, compute_plan, model, utils
 
-    set_item(sys.modules, "coremltools.libcoremlpython", sys.modules[__name__])
-    replacements = {name: value for name, value in globals().items() if name.endswith("Proxy")}
-    replacements["_macos_version"] = lambda: Mac().version
+    replacements = _proxies() | {"_macos_version": lambda: Mac().version}
     for module in (_compiled_model, compute_device, compute_plan, model, utils):
         for name in replacements.keys() & vars(module).keys():
-            set_item(vars(module), name, replacements[name])
+            patch(module, name, replacements[name])
+
+
+class _Finder:
+    """Offers the proxies as Apple's library, and patches coremltools once something imports it."""
+
+    def __init__(self, patch):
+        self._patch = patch
+
+    def find_spec(self, name, *_):
+        if name == _LIBRARY:
+            return importlib.machinery.ModuleSpec(name, self)
+        if name != "coremltools" or not (spec := importlib.machinery.PathFinder.find_spec(name)):
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module):
+            Mac().perform("import")
+            execute(module)
+            _patch_coremltools(self._patch)
+
+        spec.loader.exec_module = execute_and_patch
+        return spec
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        Mac().perform("link")
+        vars(module).update(_proxies())
+
+
+def install(patch=setattr):
+    """Makes this process a Mac. It does not import coremltools, so that a test can see who does."""
+    patch(platform, "mac_ver", _mac_ver)
+    patch(ctypes.CDLL, "proc_pidinfo", staticmethod(_proc_pidinfo))
+    patch(sys, "meta_path", [_Finder(patch), *sys.meta_path])
+    if "coremltools" in sys.modules:
+        _patch_coremltools(patch)
 
 
 def simulate(folder, monkeypatch):
-    """Makes this process, and those that inherit its environment or path, a Mac with macOS 15.
-
-    It compiles in this process, as a bundled application does, unless the test deletes `sys.frozen`.
-    """
+    """Makes this process, and those that inherit its environment or path, a Mac with macOS 15."""
+    importlib.import_module("coremltools")  # imported later, it would keep parts of the stand-in for good
     mac = Mac(folder)
     mac.version = (15, 0)
     shutil.copy(__file__, folder / "mac_stand_in.py")
@@ -231,6 +306,6 @@ def simulate(folder, monkeypatch):
     monkeypatch.setenv(FOLDER_VARIABLE, str(folder))
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     monkeypatch.syspath_prepend(folder)
-    monkeypatch.setattr(sys, "frozen", True, raising=False)
-    install(monkeypatch.setitem)
+    monkeypatch.setitem(sys.modules, _LIBRARY, sys.modules[__name__])
+    install(lambda *change: monkeypatch.setattr(*change, raising=False))
     return mac

@@ -1,5 +1,6 @@
 """Runs code in a fresh interpreter, for tests of imports, signals, limits and exits."""
 
+import importlib.machinery
 import os
 import subprocess
 import sys
@@ -19,3 +20,18 @@ def run_python(code, *, timeout=120):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
+
+
+def pause_import(module, pause):
+    """Calls `pause` in the middle of importing `module`, when other modules can still be imported."""
+
+    class Finder:
+        def find_spec(self, name, *arguments):
+            if name != module:
+                return None
+            spec = importlib.machinery.PathFinder.find_spec(name, *arguments)
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda made: (pause(), execute(made))
+            return spec
+
+    sys.meta_path.insert(0, Finder())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import re
@@ -30,10 +31,16 @@ def describe(error: BaseException) -> str:
     return " ".join((described[0] if described else text).split()).rstrip(".") or type(error).__name__
 
 
+def _require_library() -> None:
+    """coremltools only logs why its library did not load, and later fails with another message."""
+    importlib.import_module("coremltools.libcoremlpython")
+
+
 def load(compiled: str, options: LoadOptions) -> Any:
     """Returns a coremltools CompiledMLModel, which unlike MLModel raises at once if loading fails."""
     import coremltools as ct
 
+    _require_library()
     hints: dict[str, Any] = {}
     if options.fast_prediction:
         hints["specializationStrategy"] = ct.SpecializationStrategy.FastPrediction
@@ -47,6 +54,7 @@ def _compile(package: str, compiled: str, options: LoadOptions) -> None:
     """The first load compiles for the device, and the system keeps that result under the model's path."""
     from coremltools.models.utils import compile_model
 
+    _require_library()
     compile_model(package, compiled)
     model = load(compiled, options)
     if __name__ == "__main__":
@@ -64,7 +72,7 @@ def _try_predicting(model: Any, package: Path) -> None:
     model.predict(dict(_feeds))
 
 
-def _read_plan(compiled: str, options: LoadOptions) -> list[tuple[str, str, str, float]]:
+def read_plan(compiled: str, options: LoadOptions) -> list[tuple[str, str, str, float]]:
     """Gives the first output, operator, preferred device and cost of each op that runs on a device."""
     from coremltools import ComputeUnit
     from coremltools.models.compute_plan import MLComputePlan
@@ -87,7 +95,7 @@ def request(task: str, paths: list[Path], options: LoadOptions) -> str:
 def answer(request: str) -> dict[str, Any]:
     """Gives a `result` or an `error`."""
     fields = json.loads(request)
-    tasks: dict[str, Any] = {"compile": _compile, "plan": _read_plan}
+    tasks: dict[str, Any] = {"compile": _compile, "plan": read_plan}
     try:
         return {"result": tasks[fields["task"]](*fields["paths"], LoadOptions(**fields["options"]))}
     except Exception as error:  # coremltools raises plain Exception too

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import json
 import logging
@@ -15,11 +16,13 @@ from typing import TYPE_CHECKING, Any
 from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml.coreml import checks, native
 from onnxruntime_ep_coreml.coreml.compiler import CompileError
+from onnxruntime_ep_coreml.coreml.forks import fork_safe_lock
 from onnxruntime_ep_coreml.coreml.predictor import Predictor, UnservableRunError
 from onnxruntime_ep_coreml.coreml.scheduler import Job, scheduler
 from onnxruntime_ep_coreml.coreml.status import ProgramStatus, State
 
 if TYPE_CHECKING:
+    from onnxruntime_ep_coreml.coreml.loading import Loader
     from onnxruntime_ep_coreml.coreml.session import Session
 
 MAX_LOADED = 4  # per partition; each loaded program may hold its own copy of the weights
@@ -37,7 +40,18 @@ _FORKED = "Core ML cannot be used in a forked process; start workers with spawn"
 
 _log = logging.getLogger("onnxruntime_ep_coreml")
 _clock = itertools.count()
-_inherited: list[Predictor] = []  # freeing a model in a forked process would call into Core ML
+# A child forked in the middle of an import would wait for ever for the modules that it had begun.
+_importing = fork_safe_lock()
+_loader_imported = threading.Event()
+
+
+def _import_loader() -> type[Loader]:
+    """The first call imports coremltools, which takes seconds."""
+    with _importing:
+        from onnxruntime_ep_coreml.coreml.loading import Loader
+
+        _loader_imported.set()
+    return Loader
 
 
 class Partition:
@@ -116,7 +130,8 @@ class Shape:
     def close(self) -> None:
         self._closed = True
         if self._predictor and self._session.process != os.getpid():
-            _inherited.append(self._predictor)
+            # Freeing the model, even at exit, would call into Core ML.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._predictor))
         if job := self._job:
             scheduler.cancel(job)
         self._job = None
@@ -158,7 +173,8 @@ class Shape:
         partition = self._partition
         cached = self._session.cache.can_serve(self._key)
         partition.misses = 0 if cached else partition.misses + 1
-        if cached and partition.has_room() and (predictor := self._load(source, build=False)):
+        loads_quickly = cached and partition.has_room() and _loader_imported.is_set()
+        if loads_quickly and (predictor := self._load(source, build=False)):
             return predictor
         eager = partition.has_room() and (cached or self._settings.compile_mode == "Background")
         if self._state == "cold" and (eager or self._heat >= self._hot_at):
@@ -206,9 +222,7 @@ class Shape:
             self._session.tidy_cache()
 
     def _try_load(self, source: _core.Source, start: float, *, build: bool) -> Predictor | None:
-        from onnxruntime_ep_coreml.coreml.loading import Loader
-
-        loader = Loader(source, self._key, self._settings, self._session.cache)
+        loader = _import_loader()(source, self._key, self._settings, self._session.cache)
         if loader.folded:
             self.unload("folded", "")
             return None

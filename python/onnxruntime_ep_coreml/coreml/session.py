@@ -17,14 +17,13 @@ from typing import Any
 from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml.coreml import package
 from onnxruntime_ep_coreml.coreml.cache import KEY_LENGTH, MAX_NOTES, Cache
+from onnxruntime_ep_coreml.coreml.forks import is_forked
 from onnxruntime_ep_coreml.coreml.scheduler import scheduler
 from onnxruntime_ep_coreml.coreml.serving import Partition
 from onnxruntime_ep_coreml.coreml.settings import resolve
 from onnxruntime_ep_coreml.coreml.status import SessionStatus, warn
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-# The Objective-C runtime crashes in a child that was forked after its first use.
-_core_ml_process = functools.cache(os.getpid)
 
 
 @functools.cache
@@ -39,7 +38,8 @@ def _library_digest() -> str:
 class Session:
     def __init__(self, options: Mapping[str, str]) -> None:
         self.settings = settings = resolve(options)
-        self.process = os.getpid() if settings.simulated else _core_ml_process()
+        # The one process that may load and run its programs, if any may.
+        self.process = os.getpid() if settings.simulated or not is_forked() else None
         self._warnings: dict[str, None] = {}
         self._unraised: deque[str] = deque()
         self._max_bytes = int(options["ModelCacheMaxBytes"])

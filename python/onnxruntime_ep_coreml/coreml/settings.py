@@ -1,16 +1,15 @@
-"""What a session's options come to on this machine. Off a Mac, nothing here imports coremltools."""
+"""What a session's options come to on this machine. Nothing here imports coremltools."""
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import platform
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-_NATIVE_LIBRARY = "coremltools.libcoremlpython"
+_NATIVE_LIBRARIES = ("libcoremlpython", "libmilstoragepython", "libmodelpackage")  # of coremltools
 
-_OLDEST_MACOS = (14, 0)  # opset CoreML7
 _COMPUTE_PLAN_MACOS = (14, 4)
 _COREML8_MACOS = (15, 0)  # also brought the optimisation hints
 
@@ -57,25 +56,30 @@ class Settings:
 
 
 def macos_version() -> tuple[int, ...]:
-    """Empty off a Mac. It is coremltools' own answer, since that decides which hints are accepted."""
-    if sys.platform != "darwin" and _NATIVE_LIBRARY not in sys.modules:
-        return ()
-    from coremltools.models import utils
-
-    version = tuple(utils._macos_version())
+    """Empty off a Mac. It is 14 or more, as ONNX Runtime's wheels and ours need."""
+    version = tuple(int(part) for part in platform.mac_ver()[0].split(".") if part)
     return (*version, 0) if len(version) == 1 else version
 
 
 def why_no_core_ml() -> str | None:
-    version = macos_version()
-    if not version:
+    """It only looks for coremltools, whose import takes seconds and brings in torch and TensorFlow."""
+    if not macos_version():
         return "Core ML exists only on macOS"
-    if version < _OLDEST_MACOS:
-        return _needs(_OLDEST_MACOS, version)
-    try:
-        importlib.import_module(_NATIVE_LIBRARY)
-    except ImportError:
-        return "coremltools lacks its native library, as happens when it has no wheel for this Python"
+    package = importlib.util.find_spec("coremltools")
+    if package is None:
+        return "coremltools is not installed"
+    folders = package.submodule_search_locations
+    missing = [
+        name
+        for name in _NATIVE_LIBRARIES
+        if not any(finder.find_spec(f"coremltools.{name}", folders) for finder in sys.meta_path)
+    ]
+    if missing:
+        python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+        return (
+            f"coremltools lacks its native parts ({', '.join(missing)}), as happens when it has no wheel "
+            f"for {python}; use a Python for which it has one"
+        )
     return None
 
 

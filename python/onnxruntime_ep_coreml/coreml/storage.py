@@ -19,6 +19,28 @@ from onnxruntime_ep_coreml.coreml.scheduler import scheduler
 
 UNFINISHED_SUFFIX = ".unfinished"
 _CHUNK = 1 << 20
+_exclusive: set[int] = set()  # the descriptors through which this process holds an exclusive lock
+
+
+@contextmanager
+def _not_inherited(fd: int) -> Iterator[None]:
+    """For an exclusive lock, which a forked child would otherwise share for as long as it lives."""
+    _exclusive.add(fd)
+    try:
+        yield
+    finally:
+        _exclusive.discard(fd)
+        fcntl.flock(fd, fcntl.LOCK_UN)  # the fork may have come before the descriptor was noted
+
+
+def _drop_inherited_locks() -> None:
+    """The descriptors stay open, on another file, so that whatever owns them can still close them."""
+    while _exclusive:
+        with Path(os.devnull).open() as nothing:
+            os.dup2(nothing.fileno(), _exclusive.pop(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 class FolderLock:
@@ -33,6 +55,7 @@ class FolderLock:
             if not os.path.samestat(os.fstat(self.fd), path.stat()):
                 raise FileNotFoundError(path)  # it was removed and made again while we waited
         except BaseException:
+            fcntl.flock(self.fd, fcntl.LOCK_UN)  # closing is not enough if the process has forked
             self.release()
             raise
 
@@ -57,7 +80,8 @@ def unless_kept(folder: Path) -> Iterator[bool]:
         yield False
         return
     try:
-        yield True
+        with _not_inherited(lock.fd):
+            yield True
     finally:
         lock.release()
 
@@ -72,7 +96,7 @@ def remove_unless_kept(folder: Path) -> bool:
 @contextmanager
 def writing(folder: Path) -> Iterator[int]:
     """Admits one writer to a folder that the caller keeps, and gives the lock's descriptor."""
-    with (folder / "lock").open("a") as file:
+    with (folder / "lock").open("a") as file, _not_inherited(file.fileno()):
         while True:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -80,10 +104,7 @@ def writing(folder: Path) -> Iterator[int]:
             except BlockingIOError:
                 scheduler.check_running()
                 time.sleep(0.02)
-        try:
-            yield file.fileno()
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if the process has forked
+        yield file.fileno()
 
 
 def read_record(path: Path) -> dict[str, Any]:
