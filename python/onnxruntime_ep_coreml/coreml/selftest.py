@@ -1,5 +1,6 @@
-"""Runs small programs with every MIL op that we write on each compute unit, against the CPU back end.
+"""Runs programs with every MIL op that we write under each choice of compute units, against the CPU back end.
 
+That choice only permits devices, so Core ML's compute plan says which of them a result speaks for.
 Where there is no Core ML, the Simulator takes its place.
 """
 
@@ -7,7 +8,8 @@ import json
 import os
 import platform
 import tempfile
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -19,7 +21,8 @@ from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml._options import parse_options
 from onnxruntime_ep_coreml._results import Result
 from onnxruntime_ep_coreml.coreml import settings
-from onnxruntime_ep_coreml.coreml.selftest_device import Job, Outcome, predict_in_child
+from onnxruntime_ep_coreml.coreml.reader import read_package
+from onnxruntime_ep_coreml.coreml.selftest_device import Job, Outcome, Prediction, predict_in_child
 from onnxruntime_ep_coreml.coreml.selftest_programs import Sample, samples
 from onnxruntime_ep_coreml.coreml.simulator import Simulator
 from onnxruntime_ep_coreml.coreml.tensors import Array
@@ -28,11 +31,12 @@ from onnxruntime_ep_coreml.coreml.writer import write_package
 # Relative to an output's largest element, as for VerifyFirstRun. Integers must be equal.
 TOLERANCES = {"Float32": 1e-3, "Float16": 5e-2}
 _SIMULATOR = "Simulator"
+_DEVICES = {"CPU": "Core ML's CPU", "GPU": "the GPU", "NeuralEngine": "the Neural Engine"}
 
 
 @dataclass(frozen=True)
 class OpResult:
-    """One op, at one precision, on one compute unit."""
+    """One op, at one precision, under one choice of compute units."""
 
     program: str
     op: str
@@ -41,6 +45,10 @@ class OpResult:
     error: float | None
     """None if there is no finite one."""
     failure: str | None
+    device: str | None
+    """Where the compute plan puts the op: CPU, GPU or NeuralEngine. None if it does not say."""
+    no_plan: str | None
+    """Why Core ML gave no compute plan."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,14 +79,28 @@ class SelfTest(Result):
             group = [each for each in self.results if (each.unit, each.precision) == (unit, precision)]
             good = [each.error or 0.0 for each in group if not each.failure]
             summary = f"{len(good)} of {len(group)} passed, with errors up to {max(good, default=0):.1e}"
-            lines.append(f"  {unit:<18} {precision}  {summary}")
+            planned = Counter(each.device or "unknown" for each in group)
+            devices = ", ".join(f"{device} {count}" for device, count in sorted(planned.items()))
+            where = "" if self.backend == _SIMULATOR else f"; planned devices: {devices}"
+            lines.append(f"  {unit:<18} {precision}  {summary}{where}")
         failed: dict[tuple[str, str, str | None], list[str]] = {}
         for each in self.failures:
             failed.setdefault((each.unit, each.precision, each.failure), []).append(each.op)
         lines += [f"FAILED {', '.join(ops)} on {u} in {p}: {cause}" for (u, p, cause), ops in failed.items()]
         if self.backend == _SIMULATOR:
             lines.append("This machine has no Core ML, so the result says nothing about Apple's devices.")
+        else:
+            lines += self._device_lines()
         return lines
+
+    def _device_lines(self) -> Iterator[str]:
+        for cause in dict.fromkeys(each.no_plan for each in self.results if each.no_plan):
+            yield f"Core ML gave no compute plan, so the devices of those results are unknown: {cause}."
+        for device, name in _DEVICES.items():
+            if group := [each for each in self.results if each.device == device]:
+                yield f"Planned for {name}: {sum(not each.failure for each in group)} of {len(group)} passed."
+            else:
+                yield f"No op is known to have run on {name}, so the result says nothing about it."
 
 
 def selftest(
@@ -107,24 +129,34 @@ def _run(sample: Sample, opset: int, folder: Path, simulated: bool) -> Iterator[
 
     cases = [(p, unit) for unit in ([_SIMULATOR] if simulated else settings.COMPUTE_UNITS) for p in packages]
     if simulated:
-        outcomes: list[Outcome] = [Simulator(packages[precision]).predict(feeds) for precision, _ in cases]
+        outcomes: list[Outcome] = [Prediction(Simulator(packages[p]).predict(feeds)) for p, _ in cases]
     else:
         jobs = [Job(packages[precision], settings.COMPUTE_UNITS[unit], feeds) for precision, unit in cases]
         outcomes = predict_in_child(jobs, folder)
 
     expected = _core.Plan(sample.program).run(sample.inputs)
     for (precision, unit), outcome in zip(cases, outcomes, strict=True):
+        devices, no_plan = {}, None
+        if isinstance(outcome, Prediction):
+            devices, no_plan = _devices(outcome, read_package(packages[precision]).nodes()), outcome.no_plan
         for port, wanted in zip(sample.program.outputs, expected, strict=True):
             judged = _judge(outcome, port.name, wanted, TOLERANCES[precision])
-            yield OpResult(sample.name, port.name, precision, unit, *judged)
+            device = devices.get(sample.nodes[port.name])
+            yield OpResult(sample.name, port.name, precision, unit, *judged, device, no_plan)
+
+
+def _devices(prediction: Prediction, nodes: Mapping[str, str]) -> dict[str, str]:
+    """Each node's device. Legalising adds ops to a node, such as casts, so its costliest op decides."""
+    by_cost = sorted(prediction.plan, key=lambda row: (not row[1].endswith(".cast"), row[3]))
+    return {nodes[value]: device for value, _, device, _ in by_cost if value in nodes}
 
 
 def _judge(outcome: Outcome, name: str, expected: Array, tolerance: float) -> tuple[float | None, str | None]:
     if isinstance(outcome, str):
         return None, outcome
-    if name not in outcome:
+    if name not in outcome.outputs:
         return None, "the output is missing"
-    actual = outcome[name]
+    actual = outcome.outputs[name]
     if actual.shape != expected.shape:
         return None, f"the shape is {actual.shape}, not {expected.shape}"
     if not np.isfinite(actual).all():

@@ -4,16 +4,14 @@ import os
 import pickle
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnxruntime_ep_coreml.coreml import native
 from onnxruntime_ep_coreml.coreml.settings import LoadOptions
 from onnxruntime_ep_coreml.coreml.tensors import Array
 
-Outcome = dict[str, Array] | str  # the outputs, or why there are none
-
-_TIME_LIMIT = 600  # seconds for all the jobs of one small program
+_TIME_LIMIT = 600  # seconds for all the jobs of one program
 
 
 @dataclass(frozen=True)
@@ -21,6 +19,16 @@ class Job:
     package: Path
     compute_units: str  # a member of coremltools.ComputeUnit
     feeds: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    outputs: dict[str, Array]
+    plan: list[tuple[str, str, str, float]] = field(default_factory=list)  # as from native.read_plan
+    no_plan: str | None = None  # why Core ML gave none
+
+
+Outcome = Prediction | str  # or why there is none
 
 
 def predict_in_child(jobs: list[Job], folder: Path) -> list[Outcome]:
@@ -63,9 +71,13 @@ def serve() -> None:
 def _predict(job: Job, compiled: Path) -> Outcome:
     from coremltools.models.utils import compile_model
 
+    options = LoadOptions(job.compute_units, fast_prediction=False, low_precision_accumulation=False)
     try:
         compile_model(str(job.package), str(compiled))
-        model = native.load(str(compiled), LoadOptions(job.compute_units, False, False))
-        return dict(model.predict(dict(job.feeds)))
+        outputs = dict(native.load(str(compiled), options).predict(dict(job.feeds)))
     except Exception as error:  # coremltools raises plain Exception too
         return str(error) or type(error).__name__
+    try:
+        return Prediction(outputs, native.read_plan(str(compiled), options))
+    except Exception as error:  # as before macOS 14.4
+        return Prediction(outputs, no_plan=native.describe(error))

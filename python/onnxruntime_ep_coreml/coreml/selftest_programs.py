@@ -1,6 +1,7 @@
-"""The small programs of the self-test. Between them they hold every MIL op that a package can have.
+"""The programs of the self-test. Between them they hold every MIL op that a package can have.
 
 Inputs stay clear of each function's steps and poles, so that rounding to fp16 moves no result far.
+Core ML keeps small programs on its CPU, so the last ones have the sizes of real layers.
 """
 
 import math
@@ -22,6 +23,7 @@ class Sample:
     name: str
     program: Program
     inputs: list[Array]
+    nodes: dict[str, str]  # by output, the node that the op under test belongs to
 
 
 class _SampleBuilder(ProgramBuilder):
@@ -29,12 +31,17 @@ class _SampleBuilder(ProgramBuilder):
         super().__init__()
         self.random = np.random.default_rng(0)
         self.inputs: list[Array] = []
+        self.nodes: dict[str, str] = {}
 
     def floats(self, *shape: int, low: float = -2, high: float = 2) -> Array:
         """Distinct, and exact in fp16 if there are at most a few hundred."""
         steps = self.random.permutation(math.prod(shape)) + 0.5
         values: Array = (low + (high - low) * steps / steps.size).astype(np.float16)
         return values.astype(np.float32).reshape(shape)
+
+    def weights(self, *shape: int) -> Array:
+        """Output channels first, and scaled so that a layer keeps the size of its input's values."""
+        return self.floats(*shape) / np.float32(math.sqrt(math.prod(shape[1:])))
 
     def feed(self, array: Array) -> Value:
         self.inputs.append(array)
@@ -48,10 +55,16 @@ class _SampleBuilder(ProgramBuilder):
         self.inputs.append(draw_noise(self.random, distribution, shape))
         return self.noise(shape, distribution)
 
-    def test(self, op: str, label: str = "", /, **arguments: object) -> None:
-        self.set_node(label or op)
-        for i, value in enumerate(self.all_outputs(op, **arguments)):
-            self.output((label or op) + (f"_{i}" if i else ""), value)
+    def test(self, op: str, label: str = "", /, **arguments: object) -> Value:
+        node = label or op
+        self.set_node(node)
+        values = self.all_outputs(op, **arguments)
+        self.set_node("")
+        for i, value in enumerate(values):
+            name = f"{node}_{i}" if i else node
+            self.output(name, value)
+            self.nodes[name] = node
+        return values[0]
 
 
 def _unary(b: _SampleBuilder) -> None:
@@ -203,6 +216,33 @@ def _random(b: _SampleBuilder) -> None:
         b.test("less", f"random_{distribution}", x=miss, y=b.like(miss, margin))
 
 
+def _large_convolutions(b: _SampleBuilder) -> None:
+    """Blocks of an image classifier, of about a billion multiplications."""
+    x = b.feed_floats(1, 64, 80, 80)
+    window = {"strides": [1, 1], "pad": [1, 1, 1, 1], "dilations": [1, 1]}
+    for _ in range(3):
+        x = b("relu", x=b("conv", x=x, weight=b.weights(64, 64, 3, 3), groups=1, **window))
+    y = b.test("conv", "large_conv", x=x, weight=b.weights(64, 64, 3, 3), groups=1, **window)
+    y = b.test("conv", "large_depthwise_conv", x=y, weight=b.weights(64, 1, 3, 3), groups=64, **window)
+    y = b.test("add", "large_add", x=x, y=y)
+    y = b.test("max_pool", "large_max_pool", x=y, kernel_sizes=[2, 2], strides=[2, 2], pad=[0, 0, 0, 0])
+    b.test("reduce_mean", "large_reduce_mean", x=y, axes=[2, 3], keep_dims=True)
+
+
+def _large_products(b: _SampleBuilder) -> None:
+    """A transformer's layer on 512 tokens, of about a billion multiplications."""
+    x = b.feed_floats(1, 512, 512)
+    norm = {"gamma": b.floats(512, low=0.5, high=1.5), "beta": b.floats(512) / 8}
+    x = b.test("layer_norm", "large_layer_norm", x=x, axes=[2], epsilon=1e-5, **norm)
+    keys = b("linear", x=x, weight=b.weights(512, 512) / 16, bias=b.floats(512) / 64)
+    scores = b.test("matmul", "large_matmul", x=x, y=keys, transpose_x=False, transpose_y=True)
+    shares = b.test("softmax", "large_softmax", x=scores, axis=2)
+    mixed = b("matmul", x=shares, y=x, transpose_x=False, transpose_y=False)
+    wide = b("linear", x=b("add", x=x, y=mixed), weight=b.weights(1024, 512), bias=b.floats(1024))
+    wide = b.test("gelu", "large_gelu", x=wide, mode="EXACT")
+    b.test("linear", "large_linear", x=wide, weight=b.weights(512, 1024), bias=b.floats(512))
+
+
 _FAMILIES: list[Callable[[_SampleBuilder], None]] = [
     _unary,
     _activations,
@@ -215,6 +255,8 @@ _FAMILIES: list[Callable[[_SampleBuilder], None]] = [
     _recurrent,
     _quantized,
     _random,
+    _large_convolutions,
+    _large_products,
 ]
 
 
@@ -222,4 +264,4 @@ def samples() -> Iterator[Sample]:
     for family in _FAMILIES:
         builder = _SampleBuilder()
         family(builder)
-        yield Sample(family.__name__.lstrip("_"), builder.finish(), builder.inputs)
+        yield Sample(family.__name__.lstrip("_"), builder.finish(), builder.inputs, builder.nodes)

@@ -45,6 +45,7 @@ def test_it_passes_on_the_simulator_and_writes_a_report(simulator_only, target, 
     assert report["target"].lower() == target.lower()
     assert {(each["precision"], each["op"]) for each in report["results"]} >= {
         ("Float16", "conv"),
+        ("Float16", "large_conv"),
         ("Float32", "lstm"),
     }
     assert {"coremltools", "platform"} <= report["system"].keys()
@@ -75,6 +76,36 @@ def test_on_a_mac_every_compute_unit_runs_in_a_child(mac, one_program):
     assert (result.backend, result.target) == ("CoreML", "macOS14")
     assert {each.unit for each in result.results} == {"ALL", "CPUOnly", "CPUAndGPU", "CPUAndNeuralEngine"}
     assert {call["units"] for call in mac.calls("load")} == {"ALL", "CPU_ONLY", "CPU_AND_GPU", "CPU_AND_NE"}
+
+
+def test_small_programs_vouch_only_for_the_devices_in_their_plan(mac, one_program, monkeypatch):
+    monkeypatch.setattr(settings, "COMPUTE_UNITS", {"CPUAndNeuralEngine": "CPU_AND_NE"})
+    result = selftest()
+    assert result.passed and {each.device for each in result.results} == {"CPU"}
+    for device in ("the GPU", "the Neural Engine"):
+        assert f"No op is known to have run on {device}" in str(result)
+
+
+def test_large_programs_reach_the_other_devices(mac, monkeypatch):
+    monkeypatch.setattr(module, "samples", lambda: [s for s in samples() if s.name == "large_products"])
+    monkeypatch.setattr(settings, "COMPUTE_UNITS", {"ALL": "ALL", "CPUAndNeuralEngine": "CPU_AND_NE"})
+    result = selftest()
+    assert result.passed, result
+    assert {(r.unit, r.precision): r.device for r in result.results if r.op == "large_linear"} == {
+        ("ALL", "Float32"): "GPU",
+        ("ALL", "Float16"): "GPU",
+        ("CPUAndNeuralEngine", "Float32"): "CPU",
+        ("CPUAndNeuralEngine", "Float16"): "NeuralEngine",
+    }
+    assert "Planned for the Neural Engine: 2 of 2 passed." in str(result)
+
+
+def test_without_a_plan_no_device_is_claimed(mac, one_program, monkeypatch):
+    monkeypatch.setattr(settings, "COMPUTE_UNITS", {"ALL": "ALL"})
+    mac.version = (14, 3)
+    result = selftest()
+    assert result.passed and {each.device for each in result.results} == {None}
+    assert "no compute plan" in str(result) and "14.4" in str(result) and "Planned for" not in str(result)
 
 
 def test_a_crash_of_core_ml_is_a_result(mac, one_program, monkeypatch):
