@@ -67,7 +67,7 @@ def test_tuning_picks_the_fastest_accurate_choice(cli, encoder, mac, scripted_ti
     assert "CPU" in [trial["options"].get("Backend") for trial in result["trials"]]
 
 
-def test_tuning_prints_a_provider_list_and_tries_no_core_ml_off_a_mac(cli, encoder):
+def test_tuning_prints_a_provider_list_and_tries_no_core_ml_off_a_mac(cli, encoder, off_a_mac):
     out = cli("bench", encoder, *QUICK, "--tune").out
     assert 'providers=[("CoreMLPluginExecutionProvider", {' in out
     assert "MLComputeUnits" not in out
@@ -80,7 +80,7 @@ def test_tuning_fails_if_nothing_is_accurate(cli, encoder):
     assert "dropped: its error is over 1e-06" in outcome.out
 
 
-def test_profile_covers_partitions_and_the_nodes_between(cli, divided):
+def test_profile_covers_partitions_and_the_nodes_between(cli, divided, off_a_mac):
     nodes = cli("profile", divided, "--trace", "trace.json", "--json").json["nodes"]
     partitions = {node["node"]: node["partition"] for node in nodes}
     assert (partitions["first"], partitions["find"], partitions["second"]) == (0, None, 1)
@@ -90,7 +90,7 @@ def test_profile_covers_partitions_and_the_nodes_between(cli, divided):
     assert [name for name in order if name in ("first", "find", "second")] == ["first", "find", "second"]
 
 
-def test_profile_counts_each_turn_of_a_loop_once(cli, save):
+def test_profile_counts_each_turn_of_a_loop_once(cli, save, off_a_mac):
     model = save(
         """(float[4,4] x) => (float[4,4] y) { [repeat] y = Loop<body = body (int64 i, bool c, float[4,4] a)
             => (bool d, float[4,4] b) { d = Identity(c) [step] b = MatMul(a, x) }>(turns, go, x) }""",
@@ -100,7 +100,7 @@ def test_profile_counts_each_turn_of_a_loop_once(cli, save):
     assert (calls["repeat"], calls["step"]) == (1, 3)
 
 
-def test_profile_lists_the_costliest_and_sums_the_rest(cli, divided):
+def test_profile_lists_the_costliest_and_sums_the_rest(cli, divided, off_a_mac):
     out = cli("profile", divided, "--top", "1").out
     assert "other nodes" in out
     assert "By operator" in out

@@ -53,7 +53,7 @@ def test_what_compile_leaves_serves_the_first_run(cli, encoder):
     assert coreml.report(session).core_ml_share == 1
 
 
-def test_compile_needs_a_back_end_that_compiles(cli, encoder):
+def test_compile_needs_a_back_end_that_compiles(cli, encoder, off_a_mac):
     cli("compile", encoder, "--shape", "1x3").assert_error(2, "nothing to compile", "Backend=Simulator")
 
 
@@ -88,7 +88,7 @@ def options_of(result):
     return {option["key"]: option for option in result["options"]}
 
 
-def test_doctor_off_a_mac(cli):
+def test_doctor_off_a_mac(cli, off_a_mac):
     result = cli("doctor", "--json").json
     assert (result["failure"], result["default_backend"], result["core_ml_devices"]) == (None, "CPU", [])
     assert "CoreML" in options_of(result)["Backend"]["unavailable"]
@@ -108,7 +108,7 @@ def test_doctor_on_a_mac(cli, mac, version, has_hints):
     assert ("needs macOS 15" in cli("doctor").out) != has_hints
 
 
-def test_selftest_writes_its_report(cli):
+def test_selftest_writes_its_report(cli, off_a_mac):
     outcome = cli("selftest", "-o", "report.json", "--target", "macos14", "--json")
     assert outcome.status == 0
     assert json.loads(Path("report.json").read_text()) == outcome.json

@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+# The tests of fp16 expect the Simulator's rounding. One that needs Core ML takes `mac`.
+pytestmark = pytest.mark.usefixtures("off_a_mac")
+
 FP16 = ["--option", "Precision=Float16"]
 IDENTITY = {"w": np.eye(8, dtype=np.float32)}
 

@@ -139,7 +139,7 @@ def judge(case, backend):
         return (Verdict.SHARED if found.left else Verdict.PASSED), reasons
     if "can't be converted to MLDataType" in failure:  # Python cannot feed bfloat16
         return Verdict.LEFT, failure
-    if backend == "Simulator" and "has a value beyond int32" in failure:
+    if backend != "CPU" and "has a value beyond int32" in failure:
         return Verdict.DECLINED, failure
     for pattern, reason in DISPUTES.items():
         if re.fullmatch(f"test_{pattern}", case.name):

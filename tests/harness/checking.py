@@ -1,6 +1,7 @@
 """Runs a model on each back end and compares it with ONNX Runtime's CPU provider."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +9,20 @@ import numpy as np
 import onnxruntime_ep_coreml as coreml
 from harness.models import make_feeds, make_model
 from harness.sessions import assert_placed, open_reference, open_session, session_options
+from onnxruntime_ep_coreml._options import parse_options
 from onnxruntime_ep_coreml._session import native_session
 
 BACKENDS = ("CPU", "Simulator")
+# ORT_COREML_TEST_BACKEND=CPU, Simulator or CoreML runs the operator tests and node tests on that one alone.
+_NAMED = parse_options({"Backend": os.getenv("ORT_COREML_TEST_BACKEND")}, must_be_available=False)
+CHOSEN_BACKENDS = tuple(_NAMED.values()) or BACKENDS
 # Nothing may hide a fault of the Core ML path.
 STRICT = {"CPUFallback": "0", "VerifyFirstRun": "0"}
+
+
+def role_of(backend):
+    """Core ML takes the tests that are written for the Simulator."""
+    return "Simulator" if backend == "CoreML" else backend
 
 
 def assert_close(actual, expected, *, rtol=None, atol=None, label=""):
@@ -84,7 +94,7 @@ def check(
     results = []
     for backend in backends or BACKENDS:
         given = coreml.provider(**(options or {}))[1]
-        chosen = (STRICT if backend == "Simulator" else {}) | given | {"Backend": backend}
+        chosen = (STRICT if role_of(backend) == "Simulator" else {}) | given | {"Backend": backend}
         session = open_session(model, session_options(optimize=optimize), **chosen)
         assert_placed(session, partitions, left)
         results.append([session.run(None, each) for each in runs])

@@ -1,5 +1,3 @@
-import sys
-
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -49,10 +47,9 @@ def test_selection_by_device():
     assert coreml.report(session).backend == "Simulator"
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="Core ML is here")
-def test_off_a_mac_auto_is_the_cpu_and_core_ml_is_an_error():
+def test_off_a_mac_auto_is_the_cpu_and_core_ml_is_an_error(off_a_mac):
     assert coreml.report(ort.InferenceSession(RELU, providers=[coreml.provider()])).backend == "CPU"
-    with pytest.raises(ValueError, match="Backend=CoreML needs macOS"):
+    with pytest.raises(ValueError, match="Backend=CoreML .* macOS"):
         coreml.provider(backend="CoreML")
 
 

@@ -52,7 +52,7 @@ def test_eight_threads_share_a_few_programs(backend):
     on_threads(lambda index: [run_and_compare(session, 1 + (index + i) % 3) for i in range(12)])
     report = coreml.report(session)
     assert [shape.counts.runs for shape in report.partitions[0].shapes] == [32] * 3
-    assert report.core_ml_share == (backend == "Simulator")
+    assert report.core_ml_share == (backend != "CPU")
 
 
 def test_one_threads_errors_do_not_reach_the_others():
