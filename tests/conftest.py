@@ -47,7 +47,8 @@ def check():
     """`harness.check`, on the back ends that the environment allows."""
 
     def check_on_chosen(model, feeds=None, *, backends=BACKENDS, **arguments):
-        backends = [each for each in CHOSEN_BACKENDS if role_of(each) in (backends or BACKENDS)]
+        roles = {role_of(each) for each in backends or BACKENDS}
+        backends = [each for each in CHOSEN_BACKENDS if role_of(each) in roles]
         if not backends:
             pytest.skip("it is for another back end")
         return harness.check(model, feeds, backends=backends, **arguments)

@@ -40,7 +40,7 @@ def extreme_floats(dtype, shape, seed):
 
 def open_whole(model, backend, dtype):
     # In fp16 many of these overflow, which the Simulator has to notice and hand to the CPU.
-    options = STRICT if backend == "Simulator" and dtype is np.float32 else {}
+    options = STRICT if backend != "CPU" and dtype is np.float32 else {}
     session = open_session(model, session_options(optimize=False), Backend=backend, **options)
     assert_placed(session)
     return session

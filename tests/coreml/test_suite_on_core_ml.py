@@ -34,6 +34,9 @@ def test_an_operator(check, empty_cache):
         check("(float[2] x) => (float[2] y) { y = Neg(x) }", backends=["Simulator"])
     Mac().mend("predict")
 
+def test_one_that_takes_its_back_end(check, backend):
+    check("(float[2] x) => (float[2] y) { y = Relu(x) }", backends=[backend])
+
 def test_a_node_case(monkeypatch):
     from onnx.backend.test.case.test_case import TestCase
     from harness import make_model
@@ -64,7 +67,7 @@ def run_pytest(folder, **variables):
 
 def test_they_reach_the_stand_in_with_the_guard_the_cache_and_shared_weights(tmp_path):
     result = run_pytest(tmp_path, ORT_COREML_TEST_STAND_IN="1")
-    assert "2 passed" in result.stdout, result.stdout + result.stderr
+    assert "3 passed" in result.stdout, result.stdout + result.stderr
 
 
 @pytest.mark.skipif(sys.platform == "darwin" or "ORT_COREML_TEST_MAC" in os.environ, reason="Core ML is here")

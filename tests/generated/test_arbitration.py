@@ -13,7 +13,7 @@ from harness.float64 import run_in_float64
 
 
 def opener(backend):
-    options = STRICT if backend == "Simulator" else {}
+    options = STRICT if backend != "CPU" else {}
     return functools.partial(
         open_session, settings=session_options(optimize=False), Backend=backend, **options
     )
