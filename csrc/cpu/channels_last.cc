@@ -1,7 +1,9 @@
 #include "cpu/channels_last.h"
 
+#include "cpu/transposed_repair.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/tensor.h"
+#include "mil/weight_values.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -104,6 +106,13 @@ Value repeat_channels(Value x, int64_t times) {
 
 Value convolve_last(Value x, Value weight, Value bias, const Ints& strides, const Ints& pad,
                     const Ints& dilations, int64_t groups) {
+  // The kernels skip taps over padding, but zero times an infinity or a NaN is NaN.
+  if (const Ints none(pad.size(), 0); pad != none && !mil::is_finite(weight)) {
+    Ints amounts{0, 0};
+    amounts.append(pad);
+    amounts.append(Ints{0, 0});
+    return convolve_last(mil::pad(x, amounts, "constant", 0), weight, bias, strides, none, dilations, groups);
+  }
   if (groups == 1 || weight.dim(1) > 1) {
     return conv_last(x, weight, bias, {}, {}, 0, 0, 0, strides, pad, dilations, groups);
   }
@@ -112,9 +121,11 @@ Value convolve_last(Value x, Value weight, Value bias, const Ints& strides, cons
                         bias, {}, {}, 0, 0, 0, strides, pad, dilations, channels);
 }
 
-// The outputs at each offset within a stride are a plain convolution of the input, so no zero is multiplied.
-Value convolve_transposed_last(Value x, Value weight, Value bias, const Ints& strides, const Ints& pad,
-                               const Ints& dilations, int64_t groups) {
+namespace {
+
+// The outputs at each offset within a stride are a plain convolution of the input.
+Value convolve_by_phase(Value x, Value weight, Value bias, const Ints& strides, const Ints& pad,
+                        const Ints& dilations, int64_t groups) {
   const size_t axes = strides.size();
   Ints zeros(axes, 1), gaps = dilations, margins;
   for (size_t i = 0; i < axes; ++i) {
@@ -140,6 +151,18 @@ Value convolve_transposed_last(Value x, Value weight, Value bias, const Ints& st
   }
   const Value y = convolve_last(x, filters, bias, Ints(axes, 1), margins, gaps, groups);
   return mil::slice_by_index(interleave_phases(y, strides, groups), begin, end, Ints(axes + 2, 1));
+}
+
+}  // namespace
+
+Value convolve_transposed_last(Value x, Value weight, Value bias, const Ints& strides, const Ints& pad,
+                               const Ints& dilations, int64_t groups) {
+  const Value y = convolve_by_phase(x, weight, bias, strides, pad, dilations, groups);
+  bool adds_zero_taps = false;
+  for (size_t i = 0; i < strides.size(); ++i)
+    adds_zero_taps |= strides[i] > 1 && (weight.dim(2 + i) % strides[i] != 0 || dilations[i] > 1);
+  if (!adds_zero_taps && mil::is_finite(weight)) return y;
+  return repair_transposed(y, x, weight, bias, strides, pad, dilations, groups);
 }
 
 }  // namespace coreml_ep::cpu

@@ -6,6 +6,7 @@
 #include "mil/ops/linear.h"
 #include "mil/ops/quantized.h"
 #include "mil/ops/tensor.h"
+#include "mil/weight_values.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -47,11 +48,16 @@ std::optional<Open> open_producer(Value x) {
 // Puts `other` into the epilogue, if there is a place for it.
 bool join(const Op& op, Value other, Open& open) {
   auto& operands = open.arguments.inputs;
+  // Kernels may start from the bias, scale partial sums, and round a scale and a bias once. An exact sum
+  // would show it.
+  if (mil::is_integral(operands[kWeight])) return false;
   const bool by_channel =
       other.count() == open.channels && (other.rank() == 0 || other.dim(-1) == open.channels);
   if (op.is(mil::mul)) {
     if (operands[kScale] || operands[kBias] || operands[kResidual] || !(by_channel || other.scalar()))
       return false;
+    // Partial sums of both signs, each times infinity, would add up to NaN.
+    if (other.constant() && !mil::is_finite(other)) return false;
     operands[kScale] = other;
     return true;
   }

@@ -1,5 +1,6 @@
 // Convolutions, pools and upsampling as MIL lays them out, one channel's plane after another. They serve
 // constant folding and tensors with too few channels to fill a vector; layout.cc takes the rest elsewhere.
+#include <cmath>
 #include <limits>
 
 #include "cpu/isa.h"
@@ -26,6 +27,22 @@ void for_runs(const Window& w, int64_t line, const Visit& visit) {
   });
 }
 
+// The runs leave out padding, but zero times an infinite or NaN weight is NaN.
+void multiply_padding(const Window& w, const float* weights, float* y) {
+  const auto covers = [](const WindowAxis& axis, int64_t position, int64_t tap) {
+    return axis.source(position, tap) >= 0 && axis.source(position, tap) < axis.in;
+  };
+  for (int64_t tap = 0; tap < w.taps(); ++tap) {
+    for (int64_t i = 0; !std::isfinite(weights[tap]) && i < w.out_count(); ++i) {
+      const int64_t line = i / w.width.out, kernel_line = tap / w.width.kernel;
+      if (!covers(w.width, i % w.width.out, tap % w.width.kernel) ||
+          !covers(w.height, line % w.height.out, kernel_line % w.height.kernel) ||
+          !covers(w.depth, line / w.height.out, kernel_line / w.height.kernel))
+        y[i] = NAN;
+    }
+  }
+}
+
 // A transposed convolution slides the same window, with the roles of input and output exchanged.
 Step convolution(const Op& op) {
   const bool transposed = op.is(mil::conv_transpose), biased = static_cast<bool>(op[2]);
@@ -45,6 +62,7 @@ Step convolution(const Op& op) {
       const int64_t filter =
           transposed ? (group * inputs + c) * outputs + channel % outputs : channel * inputs + c;
       const float* weights = call.in(1) + filter * w.taps();
+      if (!transposed) multiply_padding(w, weights, y);
       for (int64_t line = 0; line < w.out_lines(); ++line) {
         for_runs(w, line, [&](int64_t wide, int64_t narrow, int64_t count, int64_t tap) {
           if (transposed) return add_scaled(weights[tap], x + narrow, 1, y + wide, w.width.stride, count);

@@ -4,6 +4,7 @@
 #include "cpu/isa.h"
 #include "cpu/kernels/gemm.h"
 #include "cpu/narrow.h"
+#include "mil/weight_values.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -65,7 +66,9 @@ std::optional<Tiling> best_tiling(const Op& op) {
     least = cost;
     best = {&transforms, down, across, tiles, planes, w.taps(), inputs, outputs, fold, keeps};
   }
-  return mil::is_disabled("winograd") ? std::nullopt : best;
+  // With filters such as all ones, direct sums are exact, or accurate however small, and the model may rely
+  // on it.
+  return best && !mil::is_disabled("winograd") && mil::filter_values(weight).learnt ? best : std::nullopt;
 }
 
 }  // namespace coreml_ep::cpu

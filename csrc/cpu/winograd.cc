@@ -17,6 +17,7 @@ using mil::round_up;
 constexpr int64_t kLine = 16;               // floats in a cache line
 constexpr int64_t kPieceFloats = 64 << 10;  // a quarter of a second-level cache
 constexpr int64_t kLeastBlock = 36;         // tiles that hide the fetching of a weight
+constexpr int64_t kMostTaps = 25;           // of a 5×5 kernel; a line has fewer
 
 class Winograd {
  public:
@@ -240,6 +241,50 @@ class Winograd {
     });
   }
 
+  // The tile whose outputs are being written, for those that must be summed directly.
+  struct Current {
+    const Winograd& self;
+    const float* x;
+    int64_t first_channel;
+    int64_t image, row, column;  // of its first output
+  };
+
+  // One output position for the panel that holds `channel`.
+  const float* sum_directly(const float* x, int64_t image, int64_t row, int64_t column,
+                            int64_t channel) const {
+    const WindowAxis &h = t_.down.axis, &w = t_.across.axis;
+    const int64_t first = channel / panel_width() * panel_width(), k = t_.taps * t_.inputs;
+    // The planes occupy the slots 0 and 1.
+    auto* sums = reinterpret_cast<float*>(thread_scratch((panel_width() + t_.inputs) * sizeof(float), 2));
+    float* zeros = sums + panel_width();
+    std::fill_n(zeros, t_.inputs, 0.0F);
+    std::array<const float*, kMostTaps> runs;
+    runs.fill(zeros);
+    const Range rows = h.taps_inside(row), columns = w.taps_inside(column);
+    for (int64_t i = rows.begin; i < rows.end; ++i) {
+      const float* line = x + (image * h.in + h.source(row, i)) * w.in * t_.inputs;
+      for (int64_t j = columns.begin; j < columns.end; ++j)
+        runs[i * w.kernel + j] = line + w.source(column, j) * t_.inputs;
+    }
+    multiply({.m = 1,
+              .n = std::min(panel_width(), t_.outputs - first),
+              .k = k,
+              .b = weight_.get() + first * k,
+              .c = sums,
+              .runs = runs.data(),
+              .taps = t_.taps,
+              .fold = t_.fold});
+    return sums + (channel - first);
+  }
+
+  static const float* sum_in_tile(const void* context, int64_t row, int64_t column, int64_t channel) {
+    const auto& tile = *static_cast<const Current*>(context);
+    const Tiling& t = tile.self.t_;
+    return tile.self.sum_directly(tile.x, tile.image, tile.row + row * t.down.axis.dilation,
+                                  tile.column + column * t.across.axis.dilation,
+                                  tile.first_channel + channel);
+  }
+
   void backward(const Call& call, Range tiles, Range channels, const float* planes, int64_t step) const {
     const WindowAxis &h = t_.down.axis, &w = t_.across.axis;
     const Epilogue epilogue = epilogue_(call, t_.outputs).at(0, channels.begin);
@@ -250,7 +295,8 @@ class Winograd {
     for_tiles(tiles, [&](int64_t image, int64_t row, int64_t column) {
       place(tile, ((image * h.out + row) * w.out + column) * t_.outputs, t_.down.outputs_inside(row),
             t_.across.outputs_inside(column));
-      t_.transforms->backward(tile, t_.across.outputs, planes, finish, out);
+      const Current current{*this, call.in(kInput), channels.begin, image, row, column};
+      t_.transforms->backward(tile, t_.across.outputs, planes, {sum_in_tile, &current}, finish, out);
       for (int64_t i = 0; i < tile.bottom; ++i) {
         epilogue.afterwards(out + tile.origin + i * tile.row_step, tile.column_step, tile.right,
                             tile.channels);

@@ -9,6 +9,7 @@
 #include "mil/ops/elementwise.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/tensor.h"
+#include "mil/weight_values.h"
 
 namespace coreml_ep::mil {
 namespace {
@@ -36,6 +37,7 @@ std::optional<Arguments> absorbed(const Op& op, size_t side) {
   if (!source || op[side].only_user() != &op || op[side].dtype() != DType::fp32) return std::nullopt;
   const Value weight = (*source)[1], bias = (*source)[2], term = per_index(op[1 - side], op[side], 1);
   if (!term || !weight.constant() || weight.count() == 0 || (bias && !bias.constant())) return std::nullopt;
+  if (is_integral(weight)) return std::nullopt;
   Arguments arguments{source->def, std::span<const Value>(source->inputs),
                       std::span<const Param>(source->params)};
   if (op.is(add)) {

@@ -137,7 +137,7 @@ void convolve(const WindowLine& w, const Finish& finish) {
 // The columns [begin, end) of the input that lie under one position, and how to finish its result.
 struct PoolWindow {
   int64_t position, begin, end;
-  float start, scale;
+  float start, divisor;
 };
 
 template <int kVectors, class Combine>
@@ -155,16 +155,19 @@ HWY_INLINE void pool_vectors(const WindowLine& w, const PoolWindow& window, cons
   }
   float* out = w.out + window.position * w.channels + channel;
 #pragma GCC unroll 4
-  for (int v = 0; v < kVectors; ++v) store(results[v] * splat(window.scale), out + v * kLanes, count);
+  for (int v = 0; v < kVectors; ++v) {
+    store(window.divisor == 1 ? results[v] : results[v] / splat(window.divisor), out + v * kLanes, count);
+  }
 }
 
-// `factor` gives what to multiply the result by, from the number of taps inside the input.
-template <class Combine, class Factor>
-HWY_INLINE void pool(const WindowLine w, float start, const Combine& combine, const Factor& factor) {
+// `divisor` takes the number of taps inside the input. With a reciprocal, ones would not average to
+// exactly 1.
+template <class Combine, class Divisor>
+HWY_INLINE void pool(const WindowLine w, float start, const Combine& combine, const Divisor& divisor) {
   for (int64_t position = w.begin; position < w.end; ++position) {
     const int64_t first = position * w.stride - w.pad;
     const int64_t begin = HWY_MAX(first, 0), end = HWY_MAX(HWY_MIN(first + w.kernel, w.width), begin);
-    const PoolWindow window{position, begin, end, start, factor((end - begin) * w.source_count)};
+    const PoolWindow window{position, begin, end, start, divisor((end - begin) * w.source_count)};
     int64_t channel = 0;
     // Four vectors at a time hide the latency of combining. With lambdas here, GCC 12 crashed under TSan.
     for (; channel + 4 * kLanes <= w.channels; channel += 4 * kLanes)
@@ -182,7 +185,7 @@ void maximum(const WindowLine& w) {
 void average(const WindowLine& w, int64_t taps) {
   pool(
       w, 0, [](Vec sum, Vec x) { return sum + x; },
-      [=](int64_t inside) { return 1 / static_cast<float>(taps > 0 ? taps : HWY_MAX(inside, 1)); });
+      [=](int64_t inside) { return static_cast<float>(taps > 0 ? taps : HWY_MAX(inside, 1)); });
 }
 
 // The sum of term(row) over all rows, in four chains to hide the latency of an addition.

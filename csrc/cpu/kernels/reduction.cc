@@ -151,17 +151,22 @@ void softmax_columns(const float* x, float* out, int64_t stride, int64_t rows, i
 }
 
 void normalise_rows(const Normalisation& how, const float* x, float* out, int64_t rows, int64_t size) {
-  const float share = 1 / static_cast<float>(size), *gamma = how.gamma, *beta = how.beta;
+  const float count = static_cast<float>(size), *gamma = how.gamma, *beta = how.beta;
   for (int64_t row = 0; row < rows; ++row, x += size, out += size) {
     const Vec mean = splat(
-        how.centre ? share * fold_row<Sum>(size, [&](int64_t i, int64_t n) { return load(x + i, n); }) : 0);
-    const float variance = share * fold_row<Sum>(size, [&](int64_t i, int64_t n) {
-                             const Vec centred = load(x + i, n) - mean;
-                             return centred * centred;
-                           });
-    const Vec scale = splat(1 / __builtin_sqrtf(variance + how.epsilon));
+        how.centre ? fold_row<Sum>(size, [&](int64_t i, int64_t n) { return load(x + i, n); }) / count : 0);
+    const float squares = fold_row<Sum>(size, [&](int64_t i, int64_t n) {
+      const Vec centred = load(x + i, n) - mean;
+      return centred * centred;
+    });
+    // Far from 0 the mean's own rounding shows in the result, so a further pass measures it.
+    const bool far = hn::GetLane(mean) * hn::GetLane(mean) * count > 256 * squares;
+    const float rest =
+        far ? fold_row<Sum>(size, [&](int64_t i, int64_t n) { return load(x + i, n) - mean; }) / count : 0;
+    const float variance = squares / count - rest * rest;
+    const Vec scale = splat(1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + how.epsilon));
     for_vectors(size, [&](int64_t i, int64_t n) {
-      Vec y = (load(x + i, n) - mean) * scale;
+      Vec y = (load(x + i, n) - mean - splat(rest)) * scale;
       if (gamma) y = y * load(gamma + i, n);
       if (beta) y = y + load(beta + i, n);
       store(y, out + i, n);

@@ -76,16 +76,54 @@ void forward(const Tile& tile, const float* x, float* planes) {
     forward_vector<kInputs, kSquare, false>(tile, x + c, tile.channels - c, planes + c);
 }
 
+// The rounding error of an output is relative to the tile's products, which can be far larger than it is. So
+// a window of zeros gets noise of either sign, and one infinity spoils the whole tile. This class finds the
+// outputs that do not stand clear of that error, some 1 in 50,000 of ordinary ones, and has them summed
+// directly.
+class Checker {
+ public:
+  HWY_INLINE Checker(const DirectSum& direct, int64_t channel, int64_t count)
+      : direct_(direct), channel_(channel), count_(count), lanes_(hn::FirstN(kF, HWY_MIN(count, kLanes))) {}
+
+  // `size` is the sum of the products' magnitudes, and `share` of it bounds the error.
+  HWY_INLINE void set_error(Vec size, float share) {
+    constexpr float kSafeSize = 1e36F;  // interpolating cannot overflow
+    error_ = hn::IfThenElse(size < splat(kSafeSize), size * splat(share), splat(__builtin_nanf("")));
+  }
+
+  HWY_INLINE Vec checked(Vec sum, int64_t row, int64_t column) const {
+    if (HWY_LIKELY(hn::AllFalse(kF, hn::AndNot(hn::Abs(sum) >= error_, lanes_)))) return sum;
+    return load(direct_.compute(direct_.context, row, column, channel_), count_);
+  }
+
+ private:
+  const DirectSum& direct_;
+  int64_t channel_, count_;
+  hn::Mask<Floats> lanes_;
+  Vec error_ = splat(0);
+};
+
+// Real points amplify errors, and do so along both axes of a square. Roots of unity do not.
+template <int kInputs>
+constexpr float kErrorShare = kInputs <= 6 ? 0x1p-19F : 0x1p-21F;
+
 // The outputs of a square are known when it is compiled, since its half-way values must stay in registers.
 template <int kInputs, int kOutputs>
-HWY_INLINE void backward_square(const Tile& tile, const float* planes, const Finisher& finisher) {
-  Vec half[kInputs - 1][kInputs];
+HWY_INLINE void backward_square(const Tile& tile, const float* planes, Checker checker,
+                                const Finisher& finisher) {
+  Vec half[kInputs - 1][kInputs], size = splat(0);
   unroll<kInputs>([&](int j) COREML_EP_INLINE {
+    Vec products[kInputs], column_size = splat(0);
+    unroll<kInputs>([&](int i) COREML_EP_INLINE {
+      products[i] = load(planes + (i * kInputs + j) * tile.plane_step);
+      column_size = i == 0 ? hn::Abs(products[i]) : column_size + hn::Abs(products[i]);
+    });
+    size += column_size;
     interpolate<kInputs>(
-        kOutputs, kOutputs,
-        [&](int i) COREML_EP_INLINE { return load(planes + (i * kInputs + j) * tile.plane_step); },
+        kOutputs, kOutputs, [&](int i) COREML_EP_INLINE { return products[i]; },
         [&](int i, Vec v) COREML_EP_INLINE { half[i][j] = v; });
   });
+  checker.set_error(size, kErrorShare<kInputs>);
   unroll<kOutputs>([&](int i) COREML_EP_INLINE {
     if (i >= tile.bottom) return;
     interpolate<kInputs>(
@@ -93,26 +131,40 @@ HWY_INLINE void backward_square(const Tile& tile, const float* planes, const Fin
         [&](int j, Vec v) COREML_EP_INLINE {
           const int64_t offset = tile.origin + i * tile.row_step + j * tile.column_step;
           finisher.fetch(offset + tile.ahead);
-          if (j < tile.right) finisher.put(v, offset);
+          if (j < tile.right) finisher.put(checker.checked(v, i, j), offset);
         });
   });
 }
 
+template <int kInputs>
+HWY_INLINE void backward_line(const Tile& tile, int64_t outputs, const float* planes, Checker checker,
+                              const Finisher& finisher) {
+  const auto product = [&](int plane) COREML_EP_INLINE { return load(planes + plane * tile.plane_step); };
+  Vec sizes[2] = {splat(0), splat(0)}, sums[kInputs - 1];
+  unroll<products_for(kInputs) / 2>([&](int i) COREML_EP_INLINE {
+    sizes[0] += hn::Abs(product(2 * i));
+    sizes[1] += hn::Abs(product(2 * i + 1));
+  });
+  if (products_for(kInputs) % 2) sizes[0] += hn::Abs(product(products_for(kInputs) - 1));
+  checker.set_error(sizes[0] + sizes[1], kErrorShare<kInputs>);
+  interpolate<kInputs>(outputs, tile.right, product, [&](int j, Vec v) COREML_EP_INLINE { sums[j] = v; });
+  for (int64_t j = 0; j < tile.right; ++j) {
+    finisher.fetch(tile.origin + j * tile.column_step + tile.ahead);
+    finisher.put(checker.checked(sums[j], 0, j), tile.origin + j * tile.column_step);
+  }
+}
+
 template <int kInputs, bool kSquare>
-void backward(const Tile& tile, int64_t outputs, const float* planes, const Finish& finish, float* y) {
+void backward(const Tile& tile, int64_t outputs, const float* planes, const DirectSum& direct,
+              const Finish& finish, float* y) {
   for (int64_t c = 0; c < tile.channels; c += kLanes, planes += kLanes) {
+    const Checker checker(direct, c, tile.channels - c);
     const Finisher finisher(finish, y, c, tile.channels - c);
     if constexpr (kSquare) {
-      outputs == 2 ? backward_square<kInputs, 2>(tile, planes, finisher)
-                   : backward_square<kInputs, kInputs - 2>(tile, planes, finisher);
+      outputs == 2 ? backward_square<kInputs, 2>(tile, planes, checker, finisher)
+                   : backward_square<kInputs, kInputs - 2>(tile, planes, checker, finisher);
     } else {
-      interpolate<kInputs>(
-          outputs, tile.right,
-          [&](int plane) COREML_EP_INLINE { return load(planes + plane * tile.plane_step); },
-          [&](int j, Vec v) COREML_EP_INLINE {
-            finisher.fetch(tile.origin + j * tile.column_step + tile.ahead);
-            finisher.put(v, tile.origin + j * tile.column_step);
-          });
+      backward_line<kInputs>(tile, outputs, planes, checker, finisher);
     }
   }
 }

@@ -27,12 +27,19 @@ struct Filters {
   int64_t tap_step, count;
 };
 
+// Sums one output of a tile directly, and returns the sums from `channel` on, up to the end of its vector.
+struct DirectSum {
+  const float* (*compute)(const void* context, int64_t row, int64_t column, int64_t channel);
+  const void* context;
+};
+
 struct TileTransforms {
   int inputs, most_taps;  // along an axis
   void (*weigh)(const Filters& filters, float* planes, int64_t plane_step);
   void (*forward)(const Tile& tile, const float* x, float* planes);
-  // `outputs` is inputs - taps + 1.
-  void (*backward)(const Tile& tile, int64_t outputs, const float* planes, const Finish& finish, float* y);
+  // `outputs` is inputs - taps + 1. `direct` gives those that are not finite or may be rounding error alone.
+  void (*backward)(const Tile& tile, int64_t outputs, const float* planes, const DirectSum& direct,
+                   const Finish& finish, float* y);
 };
 
 struct WinogradKernels {

@@ -2,6 +2,7 @@
 #include "mil/ops/linear.h"
 #include "mil/ops/tensor.h"
 #include "mil/rules/match.h"
+#include "mil/weight_values.h"
 
 namespace coreml_ep::mil {
 namespace {
@@ -47,7 +48,10 @@ Value scale_before_bias(const Op& op) {
     if (!sum || scale.count() == 1 || scale.count() != scale.dim(-1)) return Value();
     return either_order(*sum, [&](Value product, Value bias) {
       const bool fits = product.from(matmul) && bias.constant() && bias.count() == scale.count();
-      return fits && bias.dim(-1) == scale.count() ? product * scale + bias * scale : Value();
+      if (!fits || bias.dim(-1) != scale.count()) return Value();
+      // The other order rounds a sum that was exact, and can subtract one infinity from another.
+      if (is_integral((*product.producer())[1]) || !is_finite(bias * scale)) return Value();
+      return product * scale + bias * scale;
     });
   });
 }
