@@ -6,8 +6,10 @@
 #include "cpu/channels_last.h"
 #include "cpu/isa.h"
 #include "cpu/narrow_product.h"
+#include "mil/mutex.h"
 #include "mil/ops/linear.h"
-#include "xnnpack/operator.h"
+#include "xnnpack/non_finite.h"
+#include "xnnpack/piece_runtime.h"
 
 namespace coreml_ep::xnnpack {
 namespace {
@@ -68,16 +70,16 @@ mil::Bytes filters_of(const Layer& layer) {
 
 // The operators that serve one run of one step.
 struct Crew {
-  uint64_t step;
+  mil::Key step;
   int threads;
   std::vector<Piece> pieces;
-  std::vector<std::optional<Operator>> operators;  // each is made by the first thread to need it
+  std::vector<std::optional<PieceRuntime>> operators;  // each is made by the first thread to need it
 };
 
 // XNNPACK packs a weight anew for each shape, so the idle crews of one weight are limited in number.
 class Reserve {
  public:
-  std::optional<Crew> take(uint64_t step, int threads) const {
+  std::optional<Crew> take(const mil::Key& step, int threads) const {
     const std::scoped_lock lock(mutex_);
     const auto found =
         std::ranges::find_if(idle_, [&](const Crew& c) { return c.step == step && c.threads >= threads; });
@@ -94,28 +96,18 @@ class Reserve {
 
  private:
   static constexpr size_t kMaxIdle = 3;
-  mutable std::mutex mutex_;
+  mutable mil::Mutex mutex_;
   mutable std::vector<Crew> idle_;  // the least recently used first
 };
 
 // Equal for layers that can share their operators, given the weight.
-uint64_t identity_of(const Layer& l) {
-  const int64_t numbers[] = {static_cast<int64_t>(l.kind),
-                             l.images,
-                             l.groups,
-                             l.inputs,
-                             l.outputs,
-                             l.stored.size,
-                             l.input_zero,
-                             l.weight_zero,
-                             l.output_zero};
-  const cpu::WindowAxis axes[] = {l.height, l.width};
-  std::vector<float> reals{l.low, l.high};
-  reals.insert(reals.end(), l.scales.begin(), l.scales.end());
-  const uint64_t hash =
-      mil::mix(mil::hash_bytes(numbers, sizeof(numbers)), mil::hash_bytes(axes, sizeof(axes)));
-  return mil::mix(mil::mix(hash, mil::hash_bytes(reals.data(), reals.size() * sizeof(float))),
-                  l.bias ? l.bias->id() : 0);
+mil::Key identity_of(const Layer& l) {
+  mil::Key key("xnnpack layer", l.kind, l.dtype, l.images, l.groups, l.inputs, l.outputs, l.stored.size,
+               l.stored.inner, l.input_zero, l.weight_zero, l.output_zero, double{l.low}, double{l.high},
+               l.bias);
+  for (const cpu::WindowAxis& axis : {l.height, l.width}) key.add_bytes(&axis, sizeof(axis));
+  key.add_bytes(l.scales.data(), l.scales.size() * sizeof(float));
+  return key;
 }
 
 void finish_row(const cpu::Epilogue& e, const float* sums, float* out, int64_t count) {
@@ -161,20 +153,25 @@ class Delegate {
     if (!crew) crew = Crew{identity_, threads, pieces_of(layer_, threads)};
     crew->operators.resize(crew->pieces.size());
     call.threads.for_each(std::ssize(crew->pieces), [&](int64_t i) {
-      std::optional<Operator>& op = crew->operators[i];
+      std::optional<PieceRuntime>& op = crew->operators[i];
       run(op ? *op : op.emplace(layer_, crew->pieces[i], filters_), crew->pieces[i], input, call);
     });
     reserve_->put_back(std::move(*crew));
   }
 
  private:
-  void run(Operator& op, const Piece& piece, const std::byte* input, const Call& call) const {
+  void run(PieceRuntime& op, const Piece& piece, const std::byte* input, const Call& call) const {
     const size_t size = mil::size_of(layer_.dtype), row_bytes = piece.channels * size;
     const int64_t channels = layer_.output_channels(),
                   rows = piece.images * piece.height.out * piece.width.out;
     std::byte* out = call.out<std::byte>() + (piece.first_output * channels + piece.first_channel) * size;
     std::byte* sums = piece.channels == channels ? out : cpu::thread_scratch(rows * row_bytes);
-    op.run(input + piece.first_input * layer_.input_channels() * size, sums);
+    input += piece.first_input * layer_.input_channels() * size;
+    op.run(input, sums);
+    if (layer_.dtype == mil::DType::fp32) {
+      redo_non_finite(layer_, piece, reinterpret_cast<const float*>(filters_.get()),
+                      reinterpret_cast<const float*>(input), reinterpret_cast<float*>(sums));
+    }
     if (epilogue_) {
       const cpu::Epilogue epilogue = (*epilogue_)(call, channels);
       for (int64_t i = 0; i < rows; ++i) {
@@ -190,7 +187,7 @@ class Delegate {
 
   Layer layer_;
   mil::Bytes filters_;
-  uint64_t identity_;
+  mil::Key identity_;
   size_t input_bytes_;
   std::shared_ptr<const Reserve> reserve_;
   std::optional<cpu::EpilogueOf> epilogue_;

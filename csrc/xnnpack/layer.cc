@@ -4,6 +4,7 @@
 #include "cpu/narrow_product.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/linear.h"
+#include "mil/weight_values.h"
 
 namespace coreml_ep::xnnpack {
 namespace {
@@ -32,12 +33,13 @@ bool take_window(const cpu::Window& window, Value x, Layer& layer) {
   return x.rank() <= 4 && touches(window.height) && touches(window.width);
 }
 
-// XNNPACK adds a constant bias and clamps.
+// XNNPACK adds a constant bias and clamps. Its clamp loses NaN, so a bias or a weight must be finite.
 void take_epilogue(const Op& op, Layer& layer) {
   const Value bias = op.inputs.size() > cpu::kBias ? op[cpu::kBias] : Value();
   const bool extended = op.inputs.size() > cpu::kResidual;
   const auto bounds = cpu::bounds_of(cpu::EpilogueOf(op).activation());
-  layer.leaves_epilogue = !bounds || !is_fixed(bias) || (extended && (op[cpu::kScale] || op[cpu::kResidual]));
+  layer.leaves_epilogue =
+      !bounds || (bias && !mil::is_finite(bias)) || (extended && (op[cpu::kScale] || op[cpu::kResidual]));
   if (layer.leaves_epilogue) return;
   if (bias) layer.bias = bias.constant();
   layer.low = bounds->low;
@@ -50,7 +52,7 @@ std::optional<Layer> convolution(const Op& op) {
               .dtype = DType::fp32,
               .groups = op.integer("groups"),
               .weight = weight.constant()};
-  if (!layer.weight || !take_window(cpu::window_of(op), x, layer)) return std::nullopt;
+  if (!mil::is_finite(weight) || !take_window(cpu::window_of(op), x, layer)) return std::nullopt;
   layer.stored = {1, layer.taps(), layer.groups};
   if (op.is(cpu::conv_last)) {
     layer.inputs = weight.dim(1);
@@ -64,7 +66,7 @@ std::optional<Layer> convolution(const Op& op) {
 std::optional<Layer> fully_connected(const Op& op) {
   const Value x = op[cpu::kInput], weight = op[cpu::kWeight];
   const bool linear = op.is(mil::linear), transposed = linear || op.flag("transpose_y");
-  if (!weight.constant() || weight.rank() != 2 || x.dtype() != DType::fp32 ||
+  if (!mil::is_finite(weight) || weight.rank() != 2 || x.dtype() != DType::fp32 ||
       (!linear && op.flag("transpose_x"))) {
     return std::nullopt;
   }

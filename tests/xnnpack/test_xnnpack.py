@@ -188,3 +188,31 @@ def test_real_model(name, least):
     for feeds in model.feeds():
         model.compare(session.run(None, feeds), reference.run(None, feeds))
         assert len(on_xnnpack(session)) >= least
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "shapes"),
+    [
+        (
+            (2, 16, 40, 9),
+            "[layer] c = Conv<pads=[1,1,1,1], strides=[2,1]>(x, w, b) y = Relu(c)",
+            {"w": (20, 16, 3, 3), "b": (20,)},
+        ),
+        ((1, 16, 200, 9), "[layer] y = Conv<group=2, dilations=[2,1]>(x, w)", {"w": (12, 8, 3, 2)}),
+        ((1, 16, 9, 9), "[layer] y = Conv<group=16, pads=[1,1,1,1]>(x, w)", {"w": (16, 1, 3, 3)}),
+        ((9, 200), "[layer] p = MatMul(x, w) a = Add(p, b) y = Relu(a)", {"w": (200, 100), "b": (100,)}),
+        ((1, 16, 9, 9), "[layer] y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)", {}),
+    ],
+    ids=["dense", "grouped", "depthwise", "product", "average"],
+)
+def test_nan_and_infinity_pass_the_clamp(shape, body, shapes):
+    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    x.flat[[0, x.size // 2, -2, -1]] = np.nan, np.inf, np.inf, -np.inf
+    check_delegation(graph(shape, body), ["layer"], weights(**shapes), {"x": x})
+
+
+@pytest.mark.parametrize(("spoilt", "nodes"), [("w", []), ("b", ["layer"])])
+def test_a_nan_in_a_constant_is_kept(spoilt, nodes):
+    constants = weights(w=(20, 16, 3, 3), b=(20,))
+    constants[spoilt].flat[3] = np.nan
+    check_delegation(graph((1, 16, 9, 9), "[layer] c = Conv(x, w, b) y = Relu(c)"), nodes, constants)

@@ -1,4 +1,4 @@
-#include "xnnpack/operator.h"
+#include "xnnpack/piece_runtime.h"
 
 #include <xnnpack.h>
 
@@ -107,7 +107,7 @@ class Subgraph {
 
 }  // namespace
 
-Operator::Operator(const Layer& layer, const Piece& piece, mil::Bytes filters)
+PieceRuntime::PieceRuntime(const Layer& layer, const Piece& piece, mil::Bytes filters)
     : filters_(std::move(filters)), scales_(layer.scales) {
   Subgraph graph(layer, piece);
   if (filters_) {
@@ -127,7 +127,7 @@ Operator::Operator(const Layer& layer, const Piece& piece, mil::Bytes filters)
   runtime_ = graph.compile();
 }
 
-void Operator::run(const void* input, void* output) {
+void PieceRuntime::run(const void* input, void* output) {
   const xnn_external_value edges[] = {{kInput, const_cast<void*>(input)}, {kOutput, output}};
   check(xnn_setup_runtime(runtime_.get(), std::size(edges), edges), "bind a layer");
   check(xnn_invoke_runtime(runtime_.get()), "run a layer");

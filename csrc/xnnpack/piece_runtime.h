@@ -11,10 +11,10 @@ namespace coreml_ep::xnnpack {
 
 inline constexpr size_t kOverread = 16;  // bytes that XNNPACK may read after an input
 
-class Operator {
+class PieceRuntime {
  public:
   // `filters` is [groups, outputs, taps, inputs] for the whole layer, or null for a pool.
-  Operator(const Layer& layer, const Piece& piece, mil::Bytes filters);
+  PieceRuntime(const Layer& layer, const Piece& piece, mil::Bytes filters);
 
   // From the piece's first input pixel, to its channels alone. One thread at a time.
   void run(const void* input, void* output);
