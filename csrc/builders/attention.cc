@@ -73,6 +73,7 @@ void Attention::add_bias(Value term) {
 
 void Attention::allow(Value condition, double otherwise) {
   add_bias(mil::select(condition, like(query, 0), like(query, otherwise)));
+  if (discards) kept = kept ? mil::logical_and(kept, condition) : condition;
 }
 
 Value Attention::key_positions() const { return arange(key.builder(), key.dim(2)); }
@@ -103,7 +104,8 @@ Attention::Steps Attention::step_by_step() const {
   Steps steps;
   steps.scaled = times(query * scale, key, true);
   steps.capped = softcap > 0 ? mil::tanh(steps.scaled / softcap) * softcap : steps.scaled;
-  steps.masked = masks.bias ? steps.capped + masks.bias : steps.capped;
+  steps.masked = masks.kept ? mil::select(masks.kept, steps.capped, like(query, 0)) : steps.capped;
+  if (masks.bias) steps.masked = steps.masked + masks.bias;
   Values scores{steps.masked};
   if (sink) scores.push_back(broadcast_to(along_axis(sink, 1, 4), {batch, heads, length, 1}));
   steps.weights = slice(mil::softmax(mil::concat(scores, 3), 3), 3, 0, keys);
@@ -114,7 +116,10 @@ Attention::Steps Attention::step_by_step() const {
 Value Attention::output() const {
   if (softcap > 0 || sink || key.count() == 0) return step_by_step().output;
   const bool causal = causal_offset && *causal_offset + 1 < key.dim(2);
-  return mil::attention(query, key, value, bias, scale, causal, causal ? *causal_offset : 0);
+  Value keep;
+  if (kept || (discards && causal))
+    keep = with_rank(kept ? mil::cast(kept, query.dtype()) : like(query, 1), 4);
+  return mil::attention(query, key, value, bias, keep, scale, causal, causal ? *causal_offset : 0);
 }
 
 namespace {

@@ -40,8 +40,10 @@ struct Attention {
   Value query, key, value;
   double scale;
   double softcap = 0;
-  Value bias;                            // rank 4, added to the scores
-  Value sink;                            // [H]: one more score in each softmax, which has no value
+  bool discards = false;  // the scores that `allow` and `causal_offset` hide count for nothing, even if NaN
+  Value kept;             // with `discards`: where `allow` leaves the scores
+  Value bias;             // rank 4, added to the scores
+  Value sink;             // [H]: one more score in each softmax, which has no value
   std::optional<int64_t> causal_offset;  // query i sees the keys up to i + offset
 };
 

@@ -13,10 +13,10 @@ namespace coreml_ep::cpu {
 namespace {
 
 // `layout` is a Layout. Only Program::replace makes one, so it needs no type rule.
-constexpr mil::Def<Value(Value query, Value key, Value value, Value mask, double scale, bool causal,
-                         int64_t causal_offset, bool guarded, Ints layout)>
+constexpr mil::Def<Value(Value query, Value key, Value value, Value mask, Value keep, double scale,
+                         bool causal, int64_t causal_offset, bool guarded, Ints layout)>
     strided_attention{"strided_attention",
-                      "query key value mask? scale causal causal_offset guarded layout",
+                      "query key value mask? keep? scale causal causal_offset guarded layout",
                       {mil::Domain::floats, nullptr}};
 
 // Where the elements of a [batch, head, row, column] tensor lie, in floats.
@@ -27,10 +27,10 @@ struct Strides {
 
 struct Layout {
   int64_t batch, heads, groups, queries, keys, depth, value_depth;
-  std::array<Strides, 5> tensors;  // the operands, then the result
+  std::array<Strides, 6> tensors;  // the operands, then the result
 };
 using LayoutWords = std::array<int64_t, sizeof(Layout) / sizeof(int64_t)>;
-constexpr size_t kMask = 3, kResult = 4;
+constexpr size_t kMask = 3, kKeep = 4, kResult = 5;
 
 Strides strides_from(const StridedCopy::View& view) {
   return {view.offset, view.strides[0], view.strides[1], view.strides[2], view.strides[3]};
@@ -58,19 +58,38 @@ Step attend(const Op& op, const Layout& l, bool guarded) {
   const size_t scratch =
       (l.depth + l.value_depth + 2 * AttentionKernels::kKeys) * kernel.most_queries * sizeof(float);
   const auto run = [=, &kernel, scale = op.real("scale")](const Call& call) {
+    auto* ordinary_from = reinterpret_cast<int64_t*>(call.scratch);
+    std::fill_n(ordinary_from, l.batch * l.groups, l.keys);
     const auto task = [&](int64_t i) {
       static constexpr float kZero = 0;
-      const auto& [q, k, v, m, out] = l.tensors;
+      const auto& [q, k, v, m, keep, out] = l.tensors;
       const int64_t block = i % blocks, h = i / blocks % l.heads, b = i / blocks / l.heads,
                     g = h / (l.heads / l.groups);
       const int64_t row = vectors * block / blocks * kernel.lanes;
       const int64_t end = std::min(l.queries, vectors * (block + 1) / blocks * kernel.lanes);
       const bool flat = l.depth == 0;  // every score is 0
-      kernel.attend({end - row, l.keys, flat ? 1 : l.depth, l.value_depth,
-                     flat ? &kZero : call.in(0) + q.at(b, h, row), flat ? &kZero : call.in(1) + k.at(b, g, 0),
-                     call.in(2) + v.at(b, g, 0), call.in(kMask) ? call.in(kMask) + m.at(b, h, row) : nullptr,
-                     call.out() + out.at(b, h, row), flat ? 0 : q.row, flat ? 0 : k.row, v.row, out.row,
-                     m.row, m.column, scale, last_key + row, guarded},
+      const auto mask_at = [&](size_t operand, const Strides& s) {
+        return AttentionMask{call.in(operand) ? call.in(operand) + s.at(b, h, row) : nullptr, s.row,
+                             s.column};
+      };
+      kernel.attend({.queries = end - row,
+                     .keys = l.keys,
+                     .depth = flat ? 1 : l.depth,
+                     .value_depth = l.value_depth,
+                     .query = flat ? &kZero : call.in(0) + q.at(b, h, row),
+                     .key = flat ? &kZero : call.in(1) + k.at(b, g, 0),
+                     .value = call.in(2) + v.at(b, g, 0),
+                     .out = call.out() + out.at(b, h, row),
+                     .query_stride = flat ? 0 : q.row,
+                     .key_stride = flat ? 0 : k.row,
+                     .value_stride = v.row,
+                     .out_stride = out.row,
+                     .mask = mask_at(kMask, m),
+                     .keep = mask_at(kKeep, keep),
+                     .scale = scale,
+                     .last_key = last_key + row,
+                     .guarded = guarded,
+                     .ordinary_from = ordinary_from + b * l.groups + g},
                     reinterpret_cast<float*>(thread_scratch(scratch)));
     };
     constexpr int64_t kWorthATask = 1 << 18;
@@ -79,7 +98,7 @@ Step attend(const Op& op, const Layout& l, bool guarded) {
       for (int64_t i = begin; i < end; ++i) task(i);
     });
   };
-  return {.run = run, .flops = flops};
+  return {.run = run, .scratch_bytes = l.batch * l.groups * sizeof(int64_t), .flops = flops};
 }
 
 Step plain(const Op& op) { return attend(op, dense_layout(op), op.is(mil::guarded_attention)); }
@@ -106,7 +125,7 @@ void read_through_views(mil::Program& program, mil::Context&, const Settings&) {
       if (!inputs[i] || inputs[i].count() == 0) continue;
       const auto [source, view] = trace_view(inputs[i]);
       const int64_t step = view.strides[3];
-      if (step != 1 && inputs[i].dim(3) != 1 && (i != kMask || step != 0)) continue;
+      if (step != 1 && inputs[i].dim(3) != 1 && (i < kMask || step != 0)) continue;
       inputs[i] = source;
       layout.tensors[i] = strides_from(view);
     }
@@ -119,10 +138,10 @@ void read_through_views(mil::Program& program, mil::Context&, const Settings&) {
       last = user;
     }
     const auto words = std::bit_cast<LayoutWords>(layout);
-    program.replace(*last,
-                    strided_attention.with(inputs[0], inputs[1], inputs[2], inputs[kMask], op->real("scale"),
-                                           op->flag("causal"), op->integer("causal_offset"),
-                                           op->is(mil::guarded_attention), std::span<const int64_t>(words)));
+    program.replace(
+        *last, strided_attention.with(inputs[0], inputs[1], inputs[2], inputs[kMask], inputs[kKeep],
+                                      op->real("scale"), op->flag("causal"), op->integer("causal_offset"),
+                                      op->is(mil::guarded_attention), std::span<const int64_t>(words)));
     changed = true;
   }
   if (changed) program.prune();

@@ -1,6 +1,8 @@
 // Queries stand in the lanes of 1 to 4 vectors. Both products then read keys and values one float at a time,
 // where they lie, so nothing is packed, any head size suits, and the softmax needs no sum across lanes.
 // Keys come in blocks whose scores fit the first cache, and the softmax is rescaled as its maximum grows.
+// Those shortcuts, and skipping hidden keys, hold for values of ordinary size. Other blocks are done again
+// plainly.
 #include "cpu/kernels/attention.h"
 
 #include "cpu/kernels/functions.h"
@@ -69,16 +71,43 @@ HWY_INLINE void fetch(const float* row, int64_t floats) {
 int64_t keys_in_sight(const AttentionBlock& a) {
   constexpr float kHidden = -1e30F, kSeen = -1e20F;  // so far apart that the hidden key's weight is exactly 0
   const int64_t keys = HWY_MIN(a.keys, a.last_key + a.queries);
-  if (!a.mask || a.mask_step == 0 || a.last_key + 1 < keys) return keys;
+  if (!a.mask.data || a.mask.step == 0 || a.last_key + 1 < keys) return keys;
   int64_t needed = 1;
-  for (int64_t row = a.mask_row_stride ? a.queries : 1; row-- > 0 && needed < keys;) {
-    const float* mask = a.mask + row * a.mask_row_stride;
+  for (int64_t row = a.mask.row_stride ? a.queries : 1; row-- > 0 && needed < keys;) {
+    const float* mask = a.mask.data + row * a.mask.row_stride;
     int64_t end = keys;
     while (end > kLanes && hn::AllTrue(kF, load(mask + end - kLanes) <= splat(kHidden))) end -= kLanes;
     while (end > 1 && mask[end - 1] <= kHidden) --end;
     needed = mask[end - 1] > kSeen ? HWY_MAX(needed, end) : keys;
   }
   return needed;
+}
+
+// Whether each row has a length below about 1e6. No product of two such rows shows beside a mask's -1e30.
+bool are_ordinary(const float* first, int64_t stride, int64_t rows, int64_t size) {
+  auto ordinary = hn::FirstN(kF, kLanes);
+  for (int64_t row = 0; row < rows; ++row, first += stride) {
+    Vec squares = splat(0);
+    for_vectors(size, [&](int64_t i, int64_t n) {
+      const Vec x = load(first + i, n);
+      squares = hn::MulAdd(x, x, squares);
+    });
+    ordinary = hn::And(ordinary, squares < splat(1e12F / kLanes));
+  }
+  return hn::AllTrue(kF, ordinary);
+}
+
+// Whether the queries are ordinary, and the keys and values from `first` on.
+bool is_ordinary_from(const AttentionBlock& a, int64_t first) {
+  if (first == a.keys) return true;
+  if (!are_ordinary(a.query, a.query_stride, a.queries, a.depth)) return false;
+  const int64_t count = __atomic_load_n(a.ordinary_from, __ATOMIC_RELAXED) - first;
+  if (count <= 0) return true;
+  if (!are_ordinary(a.key + first * a.key_stride, a.key_stride, count, a.depth) ||
+      !are_ordinary(a.value + first * a.value_stride, a.value_stride, count, a.value_depth))
+    return false;
+  __atomic_store_n(a.ordinary_from, first, __ATOMIC_RELAXED);
+  return true;
 }
 
 HWY_INLINE bool rows_equal(const float* first, int64_t stride, int64_t rows, int64_t size) {
@@ -102,7 +131,8 @@ class Lanes {
         scores_(sums_ + block.value_depth * kWidth),
         mask_(scores_ + kKeys * kWidth) {}
 
-  void attend() {
+  // Returns whether the results can be trusted.
+  bool attend() {
     const int64_t keys = keys_in_sight(a_), blocks = (keys + kKeys - 1) / kKeys;
     for (int64_t row = 0; row < a_.queries; ++row) fetch(a_.query + row * a_.query_stride, a_.depth);
     for (int64_t key = 0; key < HWY_MIN(keys, kKeys); ++key) fetch(a_.key + key * a_.key_stride, a_.depth);
@@ -116,14 +146,14 @@ class Lanes {
       const int64_t count = HWY_MIN(size, keys - first);
       multiply<kV>({a_.key + first * a_.key_stride, a_.key_stride, 1, a_.depth, queries_, scores_, nullptr},
                    count);
-      if (a_.mask) add_mask(first, count);
+      if (a_.mask.data) add_mask(first, count);
       hide_later_keys(first, count);
       exponentiate(first, count);
       const float* values = a_.value + first * a_.value_stride;
       multiply<kV>({values, 1, a_.value_stride, count, scores_, sums_, first > 0 ? keep_ : nullptr},
                    a_.value_depth);
     }
-    write_results();
+    return write_results() && is_ordinary_from(a_, a_.keep.data || has_blind_query() ? 0 : keys);
   }
 
  private:
@@ -152,16 +182,16 @@ class Lanes {
   }
 
   void add_mask(int64_t first, int64_t count) {
-    const float *mask = a_.mask + first * a_.mask_step, *moved = mask_;
-    const int64_t step = a_.mask_step;
-    if (rows_equal(mask, a_.mask_row_stride, a_.queries, step ? count : 1)) {  // as with padding
+    const float *mask = a_.mask.data + first * a_.mask.step, *moved = mask_;
+    const int64_t step = a_.mask.step;
+    if (rows_equal(mask, a_.mask.row_stride, a_.queries, step ? count : 1)) {  // as with padding
       int64_t plain = 0;
       while (plain < count && mask[plain * step] == 0) ++plain;
       return for_rows(scores_, plain, count, [&](int64_t key, int64_t, float* at) {
         store(load(at) + splat(mask[key * step]), at);
       });
     }
-    into_lanes(mask, a_.mask_row_stride, mask_, step ? count : 1);
+    into_lanes(mask, a_.mask.row_stride, mask_, step ? count : 1);
     for_rows(scores_, 0, count, [&](int64_t key, int64_t i, float* at) {
       store(load(at) + load(moved + key * step * kWidth + i), at);
     });
@@ -171,7 +201,7 @@ class Lanes {
     const int64_t seen_by_all = a_.last_key + 1 - first;
     for_rows(scores_, HWY_MAX(seen_by_all, 0), count, [&](int64_t key, int64_t i, float* at) {
       const auto hidden = hn::Iota(kF, static_cast<float>(i)) <= splat(static_cast<float>(key - seen_by_all));
-      store(hn::IfThenElse(hidden, splat(-kInfinity), load(at)), at);
+      store(load(at) + hn::IfThenElseZero(hidden, splat(-kInfinity)), at);
     });
   }
 
@@ -202,15 +232,29 @@ class Lanes {
     }
   }
 
-  void write_results() {
+  // The guard gives such a query zeros, which is right unless a value is not finite.
+  bool has_blind_query() const {
+    for (int64_t i = 0; a_.guarded && i < a_.queries; ++i) {
+      if (!(total_[i] > 0)) return true;
+    }
+    return false;
+  }
+
+  // Returns whether they are all finite.
+  bool write_results() {
+    auto finite = hn::FirstN(kF, kLanes);
     for (int64_t i = 0; i < kWidth; i += kLanes) {
       const Vec total = load(total_ + i), share = splat(1) / total;
-      const auto kept = a_.guarded ? total > splat(0) : hn::FirstN(kF, kLanes);
+      auto kept = hn::FirstN(kF, HWY_MIN(a_.queries - i, kLanes));
+      if (a_.guarded) kept = hn::And(kept, total > splat(0));
       for (float* at = sums_ + i; at < sums_ + a_.value_depth * kWidth; at += kWidth) {
-        store(hn::IfThenElseZero(kept, load(at) * share), at);
+        const Vec result = hn::IfThenElseZero(kept, load(at) * share);
+        finite = hn::And(finite, hn::Abs(result) < splat(kInfinity));
+        store(result, at);
       }
     }
     transpose_matrix(sums_, kWidth, a_.out, a_.out_stride, a_.value_depth, a_.queries);
+    return hn::AllTrue(kF, finite);
   }
 
   const AttentionBlock& a_;
@@ -218,22 +262,50 @@ class Lanes {
   alignas(64) float peak_[kWidth], total_[kWidth], keep_[kWidth];
 };
 
+// With both masks, but not the causal one.
+HWY_INLINE float score_of(const AttentionBlock& a, int64_t row, int64_t key) {
+  const auto entry = [&](const AttentionMask& m) { return m.data[row * m.row_stride + key * m.step]; };
+  const float mask = a.mask.data ? entry(a.mask) : 0;
+  if (a.keep.data && entry(a.keep) == 0) return mask;
+  const float *q = a.query + row * a.query_stride, *k = a.key + key * a.key_stride;
+  Vec sum = splat(0);
+  for_vectors(a.depth, [&](int64_t i, int64_t n) {
+    sum = hn::MulAdd(load(q + i, n) * splat(a.scale), load(k + i, n), sum);
+  });
+  return hn::ReduceSum(kF, sum) + mask;
+}
+
+// One query by the definition: every key counts, and the weights are normalised before they meet the values.
+// The scores are computed three times, so that they need no memory.
+void attend_plainly(const AttentionBlock& a, int64_t row) {
+  const auto score = [&](int64_t key) {
+    if (key <= a.last_key + row) return score_of(a, row, key);
+    return a.keep.data ? -kInfinity : score_of(a, row, key) - kInfinity;
+  };
+  float *out = a.out + row * a.out_stride, peak = kLowest, total = 0;
+  const auto power = [&](int64_t key) { return hn::GetLane(exp_nonpositive(splat(score(key) - peak))); };
+  for (int64_t key = 0; key < a.keys; ++key) peak = __builtin_fmaxf(peak, score(key));
+  for (int64_t key = 0; key < a.keys; ++key) total += power(key);
+  for_vectors(a.value_depth, [&](int64_t i, int64_t n) { store(splat(0), out + i, n); });
+  for (int64_t key = 0; key < a.keys; ++key) {
+    const Vec weight = splat(!a.guarded || total > 0 ? power(key) / total : 0);
+    for_vectors(a.value_depth, [&](int64_t i, int64_t n) {
+      store(hn::MulAdd(weight, load(a.value + key * a.value_stride + i, n), load(out + i, n)), out + i, n);
+    });
+  }
+}
+
 // A lone query, as in decoding, would fill one lane. Here the head's depth fills them.
-void attend_one(const AttentionBlock& a, int64_t row, float* scratch) {
-  const float *query = a.query + row * a.query_stride,
-              *mask = a.mask ? a.mask + row * a.mask_row_stride : nullptr;
+// Returns whether the result can be trusted.
+bool attend_one(const AttentionBlock& a, int64_t row, float* scratch) {
   float *out = a.out + row * a.out_stride, peak = kLowest, total = 0;
   const int64_t keys = HWY_MIN(a.keys, a.last_key + row + 1);
   for (int64_t first = 0; first < keys; first += kKeys) {
     const int64_t count = HWY_MIN(kKeys, keys - first);
     const float before = peak, *values = a.value + first * a.value_stride;
     for (int64_t j = 0; j < count; ++j) {
-      const float* key = a.key + (first + j) * a.key_stride;
       fetch(values + j * a.value_stride, a.value_depth);
-      Vec sum = splat(0);
-      for_vectors(a.depth,
-                  [&](int64_t i, int64_t n) { sum = hn::MulAdd(load(query + i, n), load(key + i, n), sum); });
-      scratch[j] = hn::ReduceSum(kF, sum) * a.scale + (mask ? mask[(first + j) * a.mask_step] : 0);
+      scratch[j] = score_of(a, row, first + j);
       peak = scratch[j] > peak ? scratch[j] : peak;
     }
     const Vec keep = exp_nonpositive(splat(before - peak));
@@ -257,23 +329,29 @@ void attend_one(const AttentionBlock& a, int64_t row, float* scratch) {
       store(count % 2 ? term(count - 1, even + odd) : even + odd, out + i, n);
     });
   }
-  const bool kept = !a.guarded || total > 0;
+  auto finite = hn::FirstN(kF, kLanes);
   for_vectors(a.value_depth, [&](int64_t i, int64_t n) {
-    store(kept ? load(out + i, n) / splat(total) : splat(0), out + i, n);
+    const Vec result = load(out + i, n) / splat(total);
+    finite = hn::And(finite, hn::Abs(result) < splat(kInfinity));
+    store(result, out + i, n);
   });
+  return hn::AllTrue(kF, finite) && is_ordinary_from(a, keys);
 }
 
 template <int kV = kVectors>
-void attend_in_lanes(const AttentionBlock& block, float* scratch) {
+bool attend_in_lanes(const AttentionBlock& block, float* scratch) {
   if constexpr (kV > 1) {
     if (block.queries <= (kV - 1) * kLanes) return attend_in_lanes<kV - 1>(block, scratch);
   }
-  Lanes<kV>(block, scratch).attend();
+  return Lanes<kV>(block, scratch).attend();
 }
 
 void attend(const AttentionBlock& block, float* scratch) {
-  if (block.queries * 4 > kLanes) return attend_in_lanes(block, scratch);
-  for (int64_t row = 0; row < block.queries; ++row) attend_one(block, row, scratch);
+  const bool few = block.queries * 4 <= kLanes;
+  if (!few && attend_in_lanes(block, scratch)) return;
+  for (int64_t row = 0; row < block.queries; ++row) {
+    if (!few || !attend_one(block, row, scratch)) attend_plainly(block, row);
+  }
 }
 
 }  // namespace

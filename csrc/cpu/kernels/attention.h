@@ -5,16 +5,24 @@
 
 namespace coreml_ep::cpu {
 
+struct AttentionMask {
+  const float* data;         // may be null
+  int64_t row_stride, step;  // 0 where it broadcasts
+};
+
 // Rows are dense, and strides count floats.
 struct AttentionBlock {
   int64_t queries, keys, depth, value_depth;
-  const float *query, *key, *value, *mask;
+  const float *query, *key, *value;
   float* out;
   int64_t query_stride, key_stride, value_stride, out_stride;
-  int64_t mask_row_stride, mask_step;  // 0 where the mask broadcasts
+  AttentionMask mask, keep;  // as for mil::attention
   float scale;
   int64_t last_key;  // that the first query sees; each further query sees one more
   bool guarded;      // NaN weights count as zeros
+  // Shared by the blocks that read these keys, and `keys` at first: the keys and values from here on were
+  // found to be of ordinary size, so each is looked at once.
+  int64_t* ordinary_from;
 };
 
 struct AttentionKernels {

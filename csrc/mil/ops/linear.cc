@@ -46,15 +46,17 @@ void attention_type(const Op& op, OutputTypes& out) {
     fail("the query ", q, ", key ", k, " and value ", v, " do not fit together");
   }
   const Shape scores{q[0], q[1], q[2], k[2]};
-  if (op[3] && (op[3].rank() != 4 || broadcast(op[3].shape(), scores) != scores)) {
-    fail("a mask of shape ", op[3].shape(), " does not fit scores of shape ", scores);
+  for (const Value mask : {op[3], op[4]}) {
+    if (mask && (mask.rank() != 4 || broadcast(mask.shape(), scores) != scores)) {
+      fail("a mask of shape ", mask.shape(), " does not fit scores of shape ", scores);
+    }
   }
   if (op.flag("causal") && op.integer("causal_offset") < 0) fail("a causal offset cannot be negative");
   out.add(op[0].dtype(), {q[0], q[1], q[2], v[3]});
 }
 
 Values expand_attention(const Op& op) {
-  const Value query = op[0], key = op[1], value = op[2], mask = op[3];
+  const Value query = op[0], key = op[1], value = op[2], mask = op[3], keep = op[4];
   const int64_t batch = query.dim(0), heads = query.dim(1), rows = query.dim(2), groups = key.dim(1),
                 keys = key.dim(2);
   // The query heads that share a key head count as more rows, so that keys and values are not repeated.
@@ -62,11 +64,13 @@ Values expand_attention(const Op& op) {
   // Scaling comes first, because the unscaled product can overflow fp16.
   const Value scaled = op.real("scale") == 1 ? query : query * op.real("scale");
   Value scores = reshape(matmul(by_group(scaled), key, false, true), {batch, heads, rows, keys});
+  if (keep && keep.scalar() != 1) scores = select(not_equal(keep, like(keep, 0)), scores, like(scores, 0));
   if (mask) scores = scores + mask;
   if (op.flag("causal")) {
     Builder& b = query.builder();
     const Value last = reshape(arange(b, rows), {rows, 1}) + static_cast<double>(op.integer("causal_offset"));
-    scores = scores + select(greater(arange(b, keys), last), like(scores, -INFINITY), like(scores, 0));
+    const Value later = greater(arange(b, keys), last), hidden = like(scores, -INFINITY);
+    scores = keep ? select(later, hidden, scores) : scores + select(later, hidden, like(scores, 0));
   }
   Value weights = softmax(scores, -1);
   if (op.is(guarded_attention)) weights = select(not_equal(weights, weights), like(weights, 0), weights);

@@ -22,16 +22,19 @@ inline constexpr Def<Value(Value x, Value weight, Value bias)> linear{
 // softmax(scale * query · keyᵀ + mask) · value, for query [B, H, S, D], key [B, G, T, D] and value
 // [B, G, T, E], where each of the G heads serves H / G adjacent query heads. The mask has rank 4 and
 // broadcasts to [B, H, S, T]. With `causal`, query i sees the keys up to i + causal_offset, which is >= 0.
-using AttentionDef = Def<Value(Value query, Value key, Value value, Value mask, double scale, bool causal,
-                               int64_t causal_offset)>;
+// Hiding a key adds to its score, so a NaN there still counts. `keep`, which broadcasts like the mask,
+// discards scores instead: those where it is 0, which the mask must hide too, and then also those that
+// `causal` hides.
+using AttentionDef = Def<Value(Value query, Value key, Value value, Value mask, Value keep, double scale,
+                               bool causal, int64_t causal_offset)>;
 inline constexpr AttentionDef attention{
     "attention",
-    "query key value mask? scale causal causal_offset",
+    "query key value mask? keep? scale causal causal_offset",
     {Domain::floats, detail::attention_type, nullptr, detail::expand_attention}};
 // The same, but a query whose weights are NaN, because it may see no key, gives zeros.
 inline constexpr AttentionDef guarded_attention{
     "guarded_attention",
-    "query key value mask? scale causal causal_offset",
+    "query key value mask? keep? scale causal causal_offset",
     {Domain::floats, detail::attention_type, nullptr, detail::expand_attention}};
 
 Value dot(Value x, Value y);  // NumPy's matmul, which also takes vectors

@@ -10,9 +10,10 @@
 namespace coreml_ep::mil {
 namespace {
 
-// Adding this to a score gives the same as replacing the score with it.
+// A fill this low hides any ordinary score when it is added, so the kernel need discard only extreme ones.
 constexpr double kDrownsScores = -1e30;
-constexpr int kMaxSteps = 6;  // between the product and the softmax
+constexpr double kLeastLateFactor = 1e-3;  // that may follow such a fill
+constexpr int kMaxSteps = 6;               // between the product and the softmax
 
 Shape leading(Value v) { return v.shape().first(v.rank() - 2); }
 
@@ -64,11 +65,12 @@ SmallVector<const Op*, 8> steps_to(Value v, int depth = kMaxSteps) {
   return {};
 }
 
-// scale * product + mask. The mask broadcasts to the scores when they have the leading axes `heads`.
+// select(keep, scale * product, 0) + mask. Both broadcast to the scores when these have the leading axes
+// `heads`.
 struct Scores {
   Shape heads;
   double scale = 1;
-  Value mask = {};
+  Value mask = {}, keep = {};
 };
 
 std::optional<Scores> scores_after(std::span<const Op* const> steps) {
@@ -80,6 +82,7 @@ std::optional<Scores> scores_after(std::span<const Op* const> steps) {
     if (op.is(mul) || op.is(real_div)) {
       const double factor = peel_factor(op.output()).number;
       scores.scale *= factor;
+      if (scores.keep && factor < kLeastLateFactor) return std::nullopt;
       if (scores.mask) scores.mask = scores.mask * factor;
       continue;
     }
@@ -89,8 +92,11 @@ std::optional<Scores> scores_after(std::span<const Op* const> steps) {
       const Value term = op[op[0] == before];
       scores.mask = scores.mask ? scores.mask + term : term;
     } else {
-      const Value kept = scores.mask ? scores.mask : like(before, 0);
-      scores.mask = op[1] == before ? select(op[0], kept, op[2]) : select(op[0], op[1], kept);
+      const auto choose = [&](Value kept, Value fill) {
+        return op[1] == before ? select(op[0], kept, fill) : select(op[0], fill, kept);
+      };
+      scores.mask = choose(scores.mask ? scores.mask : like(before, 0), op[op[1] == before ? 2 : 1]);
+      scores.keep = choose(scores.keep ? scores.keep : like(before, 1), like(before, 0));
     }
   }
   return scores;
@@ -141,8 +147,11 @@ Value recognise(const Op& op) {
     value = distinct_heads(value);
   }
   const Value mask = scores->mask ? with_rank(scores->mask, 4) : Value();
+  const Value keep = scores->keep ? with_rank(scores->keep, 4) : Value();
   const AttentionDef& def = unguarded ? guarded_attention : attention;
-  return reshape(def(by_head(query), key, value, mask, scores->scale, false, 0), op.output().shape());
+  return reshape(
+      def(by_head(query), key, value, mask, keep, scores->scale, /*causal=*/false, /*causal_offset=*/0),
+      op.output().shape());
 }
 
 // The right operand is packed on every run, which transposes it for nothing.
