@@ -25,7 +25,7 @@ bool are_integral(std::span<const float> weights) {
 FilterValues examine(std::span<const float> weights, size_t filter_size) {
   int special = 0, positive = 0, negative = 0;  // not bool, so that the loop vectorises
   for (const float weight : weights) {
-    special |= weight - weight != 0;
+    special |= !std::isfinite(weight);
     positive |= weight > 0;
     negative |= weight < 0;
   }
