@@ -198,6 +198,7 @@ class GroupQueryAttention {
 
     Attention attention(heads_first(query), slice(keys, 2, 0, total), slice(values, 2, 0, total), scale_);
     attention.softcap = softcap_;
+    attention.discards = true;
     attention.sink = in[kSink] || !smooth_ ? in[kSink] : full(like(query, 0), {heads_});
     if (in[kBias]) attention.add_bias(slice(in[kBias], -1, 0, total));
     const Value last = positions_from(lengths - 1, 1);

@@ -133,3 +133,15 @@ def test_the_attention_operator_reads_later_keys_too(check, spoilt):
     array = normal(1, 2, 40, 8)
     array[0, 0, -1, 2] = np.nan
     check(model, {spoilt: array}, opset=23)
+
+
+def test_group_query_attention_does_not_read_later_keys(check):
+    model = """(float[1,40,32] q, float[1,40,16] k, float[1,40,16] v)
+        => (float[1,40,32] y, float[1,1,40,16] keys, float[1,1,40,16] values)
+        <int32[1] last = {39}, int32 total = {40}> {
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
+            q, k, v, , , last, total) }"""
+    k = normal(1, 40, 16)
+    k[0, -1, 2] = np.nan
+    y, _, _ = check(model, {"k": k})
+    assert np.isfinite(y[0, :-1]).all()
