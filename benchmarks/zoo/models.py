@@ -1,4 +1,8 @@
-"""The zoo's table: each model's source, inputs, partition count and tolerance."""
+"""The zoo's table: each model's source, inputs, partition count and tolerance.
+
+tests/models/test_zoo_in_float64.py holds int8 MiniLM, Whisper and Kokoro, whose tolerances are wide, to
+ONNX Runtime's own distance from float64.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -12,6 +12,7 @@ from onnx import helper
 from benchmarks.zoo import MODELS
 from benchmarks.zoo.agreement import largest_error, rms_error, spectral_error
 from harness import assert_placed, open_reference, open_session, session_options
+from harness.checking import STRICT
 from harness.float64 import FOR_THE_ZOO, open_in_float64
 
 pytestmark = pytest.mark.zoo
@@ -23,14 +24,16 @@ SCATTER = 1.2
 def assert_as_exact(model, feeds, truths, measures, left=()):
     """ONNX Runtime's error is the larger of those with and without its optimisations."""
     source = model.SerializeToString()
-    ours = open_session(source)
-    assert_placed(ours, None, left)
-    sessions = [ours, *(open_reference(source, session_options(optimize=on)) for on in (True, False))]
-    results = [session.run(None, feeds) for session in sessions]
+    ours = [open_session(source), open_session(source, Backend="Simulator", **STRICT)]
+    for session in ours:
+        assert_placed(session, None, left)
+    theirs = [open_reference(source, session_options(optimize=on)) for on in (True, False)]
+    results = [session.run(None, feeds) for session in ours + theirs]
     for measure in measures:
         errors = np.array([list(map(measure, outputs, truths)) for outputs in results])
-        print(measure.__name__, "ours {:.3g}, ONNX Runtime's {:.3g} and {:.3g}".format(*errors.mean(1)))
-        assert (errors[0] <= SCATTER * errors[1:].max(0)).all(), errors
+        figures = "CPU {:.3g}, Simulator {:.3g}, ONNX Runtime {:.3g} and {:.3g}".format(*errors.mean(1))
+        print(measure.__name__, figures)
+        assert (errors[:2] <= SCATTER * errors[2:].max(0)).all(), figures
 
 
 def test_whisper():

@@ -67,9 +67,8 @@ def test_a_small_spread_around_a_large_mean_survives_normalising(check, op):
     x = 5000 + 6 * normal(1, 48, 48)
     centred = x - x.mean(-1, np.float64, keepdims=True)
     truth = np.float32(centred / np.sqrt(centred.var(-1, keepdims=True) + 1e-5))
-    # The mean itself is rounded to fp32, whose steps are 5e-4 there.
     constants = {"scale": np.ones(48, np.float32), "bias": np.zeros(48, np.float32)}
-    check(graph, {"x": x}, initializers=constants, expected=[truth], atol=1e-3)
+    check(graph, {"x": x}, initializers=constants, expected=[truth])
 
 
 @pytest.mark.parametrize(("op", "gates"), [("GRU", 3), ("LSTM", 4)])
