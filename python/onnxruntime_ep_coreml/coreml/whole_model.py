@@ -12,13 +12,13 @@ import onnx
 import onnxruntime
 
 from onnxruntime_ep_coreml._core import Program, Session, Value
-from onnxruntime_ep_coreml._results import printable
+from onnxruntime_ep_coreml._results import counted, first_few, printable
 from onnxruntime_ep_coreml._session import Model, native_session, open_for_inspection
 from onnxruntime_ep_coreml._shapes import Shapes, check_known, resolve_shapes
 from onnxruntime_ep_coreml.coreml.building import ProgramBuilder
 from onnxruntime_ep_coreml.coreml.tensors import Array, Shape, dtype_of
 
-_MAX_LISTED = 12  # nodes in one message
+_MAX_LISTED = 12  # causes in one message
 _NUMPY_TYPES = {
     f"tensor({'float' if name == 'float32' else name})": np.dtype(name)
     for name in ("float32", "float16", "int64", "int32", "int16", "uint16", "int8", "uint8", "bool")
@@ -108,12 +108,20 @@ def _check_whole(native: Session) -> None:
     obstacles += [each for each in boundaries if each["data_decides_shape"] or not refusals]
     if not obstacles:
         return
-    lines = [f"  {each['node']} ({each['op_type']}): {each['reason']}" for each in obstacles[:_MAX_LISTED]]
-    if len(obstacles) > _MAX_LISTED:
-        lines.append(f"  and {len(obstacles) - _MAX_LISTED} more, which `ort-coreml explain` lists")
+    groups: dict[str, list[str]] = {}
+    for each in obstacles:
+        groups.setdefault(each["reason"], []).append(f"{each['node']} ({each['op_type']})")
+    lines = [_line(reason, nodes) for reason, nodes in list(groups.items())[:_MAX_LISTED]]
+    if (rest := len(groups) - _MAX_LISTED) > 0:
+        lines.append(f"  and {counted(rest, 'more cause')}, which `ort-coreml explain` lists")
     advice = "Cut the model at them with onnx.utils.extract_model, or run it through the provider."
     raise ValueError(
         "\n".join(
             ["A package holds one partition, and these nodes are in the way:", *map(printable, lines), advice]
         )
     )
+
+
+def _line(reason: str, nodes: list[str]) -> str:
+    count = f"{counted(len(nodes), 'node')}, " if len(nodes) > 1 else ""
+    return f"  {count}{first_few(nodes)}: {reason}"

@@ -165,6 +165,16 @@ def test_the_nodes_in_the_way_are_named(graph, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_nodes_in_the_way_for_one_cause_share_a_line(tmp_path):
+    finders = " ".join(f"[finder{n}] i{n} = NonZero(x{n}) x{n + 1} = Cast<to = 1>(i{n})" for n in range(20))
+    with pytest.raises(ValueError, match="in the way") as error:
+        coreml.export(make_model(f"(float[4] x0) => (x20) {{ {finders} }}"), tmp_path / "a.mlpackage")
+    (line,) = str(error.value).splitlines()[1:-1]
+    assert line.startswith(
+        "  20 nodes, finder0 (NonZero), finder1 (NonZero), finder2 (NonZero) and 17 more: "
+    )
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
