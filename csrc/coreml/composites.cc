@@ -1,13 +1,17 @@
 // Replaces each op that MIL lacks by its expansion, and computes ops on empty operands at once.
 #include "coreml/passes.h"
+#include "mil/ops/convolution.h"
 #include "mil/ops/linear.h"
+#include "mil/ops/quantized.h"
 #include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
 
 namespace coreml_ep::coreml {
 namespace {
 
-bool is_composite(const Op* op) { return op->def->expand && !op->is(mil::rms_norm); }
+bool is_composite(const Op* op) {
+  return op->def->expand && !op->is(mil::rms_norm) && !is_float_remainder(op);
+}
 
 // The result of an op that has elements although an operand has none.
 Value without_empty_operands(const Op& op, Operands in) {
@@ -17,7 +21,20 @@ Value without_empty_operands(const Op& op, Operands in) {
   mil::fail("Core ML has no empty tensors, and an operand of ", op.def->name, " is empty.");
 }
 
-Values expand(const Op& op, Operands in) {
+// The exact sums of a quantised convolution do not fit fp16. Here the scale goes into the weight, so both
+// sides count steps, and the result is rounded as that of any other fp16 convolution is.
+Value quantized_conv_in_fp16(const Op& op, Operands in) {
+  const Value scale = in[5], one = mil::like(scale, 1);
+  const Value weight = mil::constexpr_affine_dequantize(in[1], in[3], scale, /*axis=*/0);
+  const Value bias = in[4] ? mil::cast(in[4], DType::fp32) * scale : Value();
+  const Value steps =
+      mil::conv(mil::dequantize(in[0], one, in[2], /*axis=*/0), weight, bias, op.ints("strides"),
+                op.ints("pad"), op.ints("dilations"), op.integer("groups"));
+  return mil::quantize(steps, one, in[6], /*axis=*/0, in[6].dtype());
+}
+
+Values expand(const Op& op, Operands in, bool fp16) {
+  if (fp16 && op.is(mil::conv_quantized)) return {quantized_conv_in_fp16(op, in)};
   if (is_composite(&op)) return mil::expand_like(op, in);
   if (std::ranges::any_of(in, [](Value x) { return x && x.count() == 0; })) {
     return {without_empty_operands(op, in)};
@@ -27,11 +44,17 @@ Values expand(const Op& op, Operands in) {
 
 }  // namespace
 
-Program expand_composites(const Program& program, mil::Context& context) {
-  Program expanded = mil::rewrite(program, context, {expand});
-  while (std::ranges::any_of(expanded.ops, is_composite))
-    expanded = mil::rewrite(expanded, context, {expand});
+Program expand_composites(const Program& program, mil::Context& context, bool fp16) {
+  const mil::Rewrite how{[=](const Op& op, Operands in) { return expand(op, in, fp16); }};
+  Program expanded = mil::rewrite(program, context, how);
+  while (std::ranges::any_of(expanded.ops, is_composite)) expanded = mil::rewrite(expanded, context, how);
   return expanded;
+}
+
+Program expand_remainders(const Program& program, mil::Context& context) {
+  return mil::rewrite(program, context, {[](const Op& op, Operands in) {
+                        return is_float_remainder(&op) ? mil::expand_like(op, in) : Values();
+                      }});
 }
 
 }  // namespace coreml_ep::coreml

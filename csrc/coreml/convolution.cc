@@ -2,7 +2,7 @@
 // computed value where the op wants a constant.
 #include "mil/ops/convolution.h"
 
-#include "coreml/passes.h"
+#include "coreml/guard.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/tensor.h"
 
@@ -109,6 +109,10 @@ Value split_spatial_transposed(const Convolution& c, int64_t axis) {
   });
 }
 
+bool is_dilated(const Ints& dilations) {
+  return std::ranges::any_of(dilations, [](int64_t dilation) { return dilation > 1; });
+}
+
 // Computed weights exclude dilation, so the holes go into the weights.
 Convolution without_dilation(Convolution c) {
   for (int64_t axis = 2; axis < c.x.rank(); ++axis) {
@@ -132,8 +136,7 @@ Value emit(const Convolution& c) {
   if (c.groups > 1 && std::max(c.x.dim(1), c.outputs()) > kMaxAxis) return split_groups(c);
   if (c.outputs() > kMaxAxis) return split_output_channels(c);
   if (c.x.dim(1) > kMaxAxis) return split_input_channels(c);
-  const bool dilated = std::ranges::any_of(c.dilations, [](int64_t dilation) { return dilation > 1; });
-  if (dilated && !is_weight(c.weight)) return emit(without_dilation(c));
+  if (is_dilated(c.dilations) && !is_weight(c.weight)) return emit(without_dilation(c));
   for (int64_t axis = 2; axis < c.x.rank(); ++axis) {
     if (std::max(c.x.dim(axis), c.weight.dim(axis)) <= kMaxAxis) continue;
     if (c.extent(axis) >= kMaxAxis) {
@@ -148,7 +151,9 @@ Value emit(const Convolution& c) {
 
 }  // namespace
 
-Value legal_convolution(const Op& op, Operands in) {
+Value legal_convolution(const Op& op, Operands in, Guard& guard) {
+  // The zeros that fill the holes of computed weights would turn an infinity that they skip into NaN.
+  if (is_dilated(op.ints("dilations")) && !is_weight(in[1])) guard.raise(mil::logical_not(is_finite(in[0])));
   const Ints pad = op.ints("pad");
   const bool transposed = op.is(mil::conv_transpose), computed_bias = in[2] && !in[2].constant();
   Value y = emit({transposed, in[0], in[1], computed_bias ? Value() : in[2], op.ints("strides"),

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <unordered_set>
 
-#include "coreml/passes.h"
+#include "coreml/guard.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/quantized.h"
@@ -13,7 +13,6 @@
 namespace coreml_ep::coreml {
 namespace {
 
-constexpr double kSmallestHalf = 0x1p-24, kSmallestNormalHalf = 0x1p-14;
 constexpr int64_t kMaxLinearRank = 3;
 
 // O15: floats only, and reflect and replicate only on the last two axes, by no more than their size.
@@ -87,28 +86,18 @@ Value power_of_two(Value twos, Value y) {
 }
 
 // P4: the Neural Engine's own softplus falls to 0 above about 10.4.
-Value stable_softplus(Value x) { return mil::relu(x) + mil::log(mil::exp(-mil::abs(x)) + 1.0); }
-
-// P6: squares overflow fp16 from 256 and vanish below 2e-4, so x and epsilon are first scaled to at most 1.
-Value stable_rms_norm(const Op& op, Value x, Value gamma) {
-  const double root = std::sqrt(op.param("epsilon").real);
-  const Ints axes = op.ints("axes");
-  const Value scale = mil::maximum(mil::reduce_max(mil::abs(x), axes, true),
-                                   mil::like(x, std::max(root, kSmallestNormalHalf)));
-  const Value scaled = x / scale, floor = root / scale;
-  const Value y = scaled * mil::rsqrt(mil::reduce_mean(scaled * scaled, axes, true) + floor * floor);
-  return gamma ? y * gamma : y;
+Value stable_softplus(Value x) {
+  // 1 + t would round most of a small t away, so there log(1 + t) is three terms of its series.
+  constexpr double kSmall = 0.125;
+  const Value t = mil::exp(-mil::abs(x)), series = t * (t * (t * (1.0 / 3) - 0.5) + 1.0);
+  return mil::relu(x) + mil::select(mil::less(t, mil::like(t, kSmall)), series, mil::log(t + 1.0));
 }
 
-// S6: gamma and beta must be constants. P2: epsilon must not round to 0.
-Value legal_layer_norm(const Op& op, Value x, Value gamma, Value beta) {
-  const bool inner_gamma = !gamma || gamma.constant(), inner_beta = !beta || (inner_gamma && beta.constant());
-  double epsilon = op.param("epsilon").real;
-  if (x.dtype() == DType::fp16 && epsilon > 0) epsilon = std::max(epsilon, kSmallestHalf);
-  Value y = mil::layer_norm(x, inner_gamma ? gamma : Value(), inner_beta ? beta : Value(), op.ints("axes"),
-                            epsilon);
-  if (!inner_gamma) y = y * gamma;
-  return inner_beta ? y : y + beta;
+// P2: the parameters of an fp16 op are written in fp16.
+bool has_slope_outside_fp16(const Op& op) {
+  if (!is_any(op, mil::leaky_relu, mil::elu, mil::sigmoid_hard)) return false;
+  const double slope = std::abs(op.real("alpha"));
+  return slope > kLargestHalf || (slope > 0 && slope < kSmallestNormalHalf);
 }
 
 // S6: the weight and the bias must be constants.
@@ -149,9 +138,10 @@ class Forms {
     if (absorbed_.contains(&op)) return in[op[0].constant() ? 1 : 0];
     if (op.is(mil::matmul)) return as_linear(op, in[0], in[1]);
     if (op.is(mil::linear)) return legal_linear(in[0], in[1], in[2]);
-    if (is_any(op, mil::conv, mil::conv_transpose)) return legal_convolution(op, in);
+    if (is_any(op, mil::conv, mil::conv_transpose)) return legal_convolution(op, in, guard);
     if (op.is(mil::layer_norm)) return legal_layer_norm(op, in[0], in[1], in[2]);
-    if (op.is(mil::rms_norm)) return half ? stable_rms_norm(op, in[0], in[1]) : mil::expand_like(op, in)[0];
+    if (op.is(mil::rms_norm)) return legal_rms_norm(op, in[0], in[1]);
+    if (half && has_slope_outside_fp16(op)) return mil::cast(mil::emit_in_fp32(op, in)[0], DType::fp16);
     if (op.is(mil::softplus) && half) return stable_softplus(in[0]);
     if (op.is(mil::select)) return legal_select(op.output().shape(), in[0], in[1], in[2]);
     if (op.is(mil::round)) return round_to_even(in[0]);
@@ -167,6 +157,8 @@ class Forms {
     }
     return {};
   }
+
+  Guard guard{Fault::not_finite};
 
  private:
   // Blocks and 4-bit data need CoreML8. Where the older form takes no more room, it suits more devices.
@@ -200,10 +192,12 @@ class Forms {
 
 Program rewrite_forms(const Program& program, mil::Context& context, Opset opset) {
   Forms forms(opset);
-  return mil::rewrite(program, context, {[&](const Op& op, Operands in) {
-                        const Value result = forms.rewrite(op, in);
-                        return result ? Values{result} : Values{};
-                      }});
+  const auto rewrite = [&](const Op& op, Operands in) {
+    const Value result = forms.rewrite(op, in);
+    return result ? Values{result} : Values{};
+  };
+  return mil::rewrite(program, context,
+                      {.op = rewrite, .finally = [&](mil::Builder& b) { forms.guard.add_output(b); }});
 }
 
 }  // namespace coreml_ep::coreml

@@ -1,5 +1,6 @@
 // Narrows int64 to int32 and makes indices safe. What the CPU would compute differently, or report as an
 // error, raises the guard instead.
+#include "coreml/guard.h"
 #include "coreml/range.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/reduction.h"
@@ -15,8 +16,6 @@ bool fits_int32(Range range) { return range.within(limits_of(DType::int32)); }
 
 class Narrowing {
  public:
-  explicit Narrowing(bool guarded) : guarded_(guarded) {}
-
   Values rewrite(const Op& op, Operands operands) {
     Values in = operands;
     for (Value& x : in) {
@@ -35,9 +34,7 @@ class Narrowing {
     return out;
   }
 
-  void add_guard(mil::Builder& b) const {
-    if (guard_) b.output("guard", guard_);
-  }
+  Guard guard{Fault::integer};
 
  private:
   static void check_fill(double value) {
@@ -61,6 +58,8 @@ class Narrowing {
   static Value in_fp32(const Op& op, Values in) {
     for (size_t i = 0; i < in.size(); ++i) {
       if (i != 1 || !is_lookup(op)) in[i] = mil::cast(in[i], DType::fp32);
+      // Huge products that cancel would leave nothing but fp32's rounding error.
+      if (op.is(mil::matmul)) in[i] = mil::abs(in[i]);
     }
     return mil::emit_like(op, in)[0];
   }
@@ -72,8 +71,8 @@ class Narrowing {
     if (range.within(limits)) return mil::cast(x, DType::int32);
     if (op.output().dtype() == DType::boolean && operands.size() == 2) {
       const Value other = operands[operands[0] == x ? 1 : 0];
-      if (range.high > limits.high) raise(mil::equal(other, mil::like(other, limits.high)));
-      if (range.low < limits.low) raise(mil::equal(other, mil::like(other, limits.low)));
+      if (range.high > limits.high) guard.raise(mil::equal(other, mil::like(other, limits.high)));
+      if (range.low < limits.low) guard.raise(mil::equal(other, mil::like(other, limits.low)));
     } else if (!(op.is(mil::minimum) && range.low >= limits.low) &&
                !(op.is(mil::maximum) && range.high <= limits.high)) {
       mil::fail("a constant operand of ", op.def->name, " is beyond int32, Core ML's widest integer type.");
@@ -93,7 +92,7 @@ class Narrowing {
     if (range.within({-valid.high - 1, valid.high})) return indices;
     if (indices.constant()) mil::fail("a constant index is out of range for an axis of size ", size, ".");
     const Value clamped = clamp(indices, valid);
-    raise(mil::not_equal(clamped, indices));
+    guard.raise(mil::not_equal(clamped, indices));
     return clamped;
   }
 
@@ -101,30 +100,20 @@ class Narrowing {
     const Range range = range_of(y);
     if (range.low > 0 || range.high < 0) return y;
     const Value is_zero = mil::equal(y, mil::like(y, 0));
-    raise(is_zero);
+    guard.raise(is_zero);
     return mil::select(is_zero, mil::like(y, 1), y);
   }
 
-  void raise_if_large(Value x) { raise(mil::greater_equal(mil::abs(x), mil::like(x, kNearOverflow))); }
-
-  void raise(Value faults) {
-    if (!guarded_ || (faults.constant() && range_of(faults).high == 0)) return;
-    const Value any =
-        mil::reduce_max(mil::reshape(mil::cast(faults, DType::int32), {faults.count()}), {0}, true);
-    guard_ = guard_ ? mil::maximum(guard_, any) : any;
-  }
-
-  const bool guarded_;
-  Value guard_;
+  void raise_if_large(Value x) { guard.raise(mil::greater_equal(mil::abs(x), mil::like(x, kNearOverflow))); }
 };
 
 }  // namespace
 
-Program narrow_integers(const Program& program, mil::Context& context, bool guarded) {
-  Narrowing narrowing(guarded);
+Program narrow_integers(const Program& program, mil::Context& context) {
+  Narrowing narrowing;
   return mil::rewrite(program, context,
                       {.op = [&](const Op& op, Operands in) { return narrowing.rewrite(op, in); },
-                       .finally = [&](mil::Builder& b) { narrowing.add_guard(b); }});
+                       .finally = [&](mil::Builder& b) { narrowing.guard.add_output(b); }});
 }
 
 }  // namespace coreml_ep::coreml

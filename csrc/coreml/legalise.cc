@@ -73,6 +73,8 @@ Program stage_edges(const Program& source, mil::Context& context, const Options&
   return staged;
 }
 
+bool gives_fp16(const Op* op) { return op->output().dtype() == DType::fp16; }
+
 bool is_read(const mil::Port& port) { return port.value.uses() > 0 && port.value.count() > 0; }
 
 void check_weight_sizes(const Program& program) {
@@ -92,10 +94,15 @@ Legal legalise(const Program& source, mil::Context& context, const Options& opti
   const std::vector<size_t> kept = map_outputs(source, options, legal);
   if (kept.empty()) return legal;
 
-  Program program = expand_composites(stage_edges(source, context, options, kept), context);
+  Program program = expand_composites(stage_edges(source, context, options, kept), context, options.fp16);
   if (options.fp16) program = lower_precision(program, context);
-  program = narrow_integers(program, context, !options.for_export);
+  if (std::ranges::any_of(program.ops, gives_fp16)) program = guard_overflow(program, context, source);
+  if (std::ranges::any_of(program.ops, is_float_remainder)) program = expand_remainders(program, context);
+  program = narrow_integers(program, context);
   program = rewrite_forms(program, context, options.opset);
+  if (program.outputs.size() > kept.size()) {
+    program = settle_guards(program, context, kept.size(), /*spoil_outputs=*/options.for_export);
+  }
   program = lower_rank(program, context);
   program = widen_types(program, context);
   check_weight_sizes(program);

@@ -12,7 +12,8 @@ struct Options {
   Opset opset = Opset::coreml8;
   bool fp16 = false;  // compute in fp16 wherever that is safe
   // The package will run without our runtime: every input and output that has elements stays, in order,
-  // noise comes from MIL's random ops, fp16 edges stay fp16, and there is no guard.
+  // noise comes from MIL's random ops, fp16 edges stay fp16, and in place of a guard output a fault fills
+  // every output with NaN or the lowest int32.
   bool for_export = false;
 };
 
@@ -36,9 +37,9 @@ struct Legal {
   mil::Program program;               // without outputs if nothing is left to compute: make no package
   std::vector<size_t> inputs;         // for each input of `program`, the source's input; noise included
   std::vector<OutputSource> outputs;  // for each output of the source
-  // An extra, last output of `program`, int32[1]. Core ML checks nothing, so this is nonzero after an index
-  // out of range, an integer division by zero or an int64 result beyond int32. The other outputs are then
-  // meaningless, and the CPU back end must serve the run, which gives the result or the error.
+  // An extra, last output of `program`, int32[1]. If it is nonzero, it is a Fault of guard.h. The other
+  // outputs are then meaningless, and the CPU back end must serve the run, which gives the result or the
+  // error.
   std::optional<size_t> guard;
 };
 

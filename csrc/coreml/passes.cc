@@ -1,5 +1,8 @@
 #include "coreml/passes.h"
 
+#include "mil/ops/convolution.h"
+#include "mil/ops/linear.h"
+#include "mil/ops/recurrent.h"
 #include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
 
@@ -16,6 +19,18 @@ bool moves_data(const Op& op) {
 
 bool is_reduction(const Op& op) {
   return is_any(op, mil::reduce_sum, mil::reduce_prod, mil::reduce_max, mil::reduce_min, mil::reduce_mean);
+}
+
+// An outer product is only a multiplication.
+bool is_heavy(const Op& op) {
+  if (op.is(mil::matmul)) return op[0].dim(op.flag("transpose_x") ? -2 : -1) > 1;
+  return is_any(op, mil::linear, mil::conv, mil::conv_transpose, mil::lstm);
+}
+
+bool applies_mask(const Op& op) { return is_any(op, mil::add, mil::select, mil::minimum, mil::maximum); }
+
+bool is_float_remainder(const Op* op) {
+  return is_any(*op, mil::trunc_mod, mil::floor_mod) && mil::is_float(op->output().dtype());
 }
 
 bool is_lookup(const Op& op) {

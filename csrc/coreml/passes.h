@@ -1,5 +1,6 @@
 // The passes of legalisation, in the order in which they run, and the words that they share.
-// Each makes a new program with the same ports, and keeps what the earlier ones achieved.
+// Each makes a new program with the same ports, perhaps with a guard after its outputs (guard.h), and keeps
+// what the earlier ones achieved.
 #pragma once
 
 #include "coreml/legalise.h"
@@ -17,19 +18,35 @@ using Operands = std::span<const Value>;
 
 inline constexpr int64_t kMaxRank = 5;  // of every tensor, intermediates included
 
-// Replaces the ops that MIL lacks. RMS norm stays, since its form depends on its precision.
-Program expand_composites(const Program& program, mil::Context& context);
+inline constexpr double kLargestHalf = 65504, kSmallestNormalHalf = 0x1p-14, kSmallestHalf = 0x1p-24;
+// A mask's finite values saturate near kMasked, and the scores that it joins are guarded to stay within
+// kLargestScore. So softmax gives 0 for a masked score, and a score and two masks still add up in fp16.
+inline constexpr double kMasked = -30000, kLargestScore = 4096;
+
+// Replaces the ops that MIL lacks. RMS norm and the remainder of floats stay, so that each is given its
+// precision as a whole.
+Program expand_composites(const Program& program, mil::Context& context, bool fp16);
 // Computes in fp16 wherever that is safe.
 Program lower_precision(const Program& program, mil::Context& context);
-// Narrows int64 and wraps and clamps indices. With `guarded` it may add the guard as a last output.
-Program narrow_integers(const Program& program, mil::Context& context, bool guarded);
+// Guards the fp16 overflows that no output would show. `source` gives the inputs' types before staging.
+Program guard_overflow(const Program& program, mil::Context& context, const Program& source);
+Program expand_remainders(const Program& program, mil::Context& context);
+// Narrows int64, wraps and clamps indices, and guards both.
+Program narrow_integers(const Program& program, mil::Context& context);
 // Writes around what single ops refuse or get wrong.
 Program rewrite_forms(const Program& program, mil::Context& context, Opset opset);
+// Joins the guards, which follow the first `outputs` outputs, into one. With `spoil_outputs` it is not an
+// output: when raised, it fills all the others with NaN or the lowest int32.
+Program settle_guards(const Program& program, mil::Context& context, size_t outputs, bool spoil_outputs);
 Program lower_rank(const Program& program, mil::Context& context);
 // Widens the operands of ops that refuse bools or small integers.
 Program widen_types(const Program& program, mil::Context& context);
 
-Value legal_convolution(const Op& op, Operands in);  // conv or conv_transpose; part of rewrite_forms
+// Parts of rewrite_forms.
+class Guard;
+Value legal_convolution(const Op& op, Operands in, Guard& guard);  // conv or conv_transpose
+Value legal_layer_norm(const Op& op, Value x, Value gamma, Value beta);
+Value legal_rms_norm(const Op& op, Value x, Value gamma);
 
 template <class... Defs>
 bool is_any(const Op& op, const Defs&... defs) {
@@ -40,6 +57,9 @@ bool is_any(const Op& op, const Defs&... defs) {
 bool is_weight(Value value);
 bool moves_data(const Op& op);  // its results are elements of its operands
 bool is_reduction(const Op& op);
+bool is_heavy(const Op& op);      // a product or convolution: the ops that fp16 is for
+bool applies_mask(const Op& op);  // one of the ops that join a mask to scores
+bool is_float_remainder(const Op* op);
 bool is_lookup(const Op& op);  // a gather or scatter, whose second operand holds indices
 
 // `op` with other operands and another value for its parameter "axis".

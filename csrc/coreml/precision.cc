@@ -5,16 +5,17 @@
 #include "coreml/range.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/linear.h"
-#include "mil/ops/recurrent.h"
 #include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
 
 namespace coreml_ep::coreml {
 namespace {
 
-constexpr double kLargestHalf = 65504, kSmallestNormalHalf = 0x1p-14;
-// Low enough that softmax gives 0, and high enough that a score and two masks still add up in fp16.
-constexpr double kMasked = -30000;
+// How far below kMasked the lowest values of a saturated mask lie.
+constexpr double kMaskDepth = 512;
+// In fp32 a mask this low swallows the score that it is added to. kMasked does so for a score that has been
+// multiplied by kShrink, and a score that is already masked still stands out.
+constexpr double kSwallowingMask = -0x1p29, kShrink = 0x1p-10;
 
 // What is known about the size of a float value.
 enum class Size : uint8_t {
@@ -30,12 +31,6 @@ bool is_extreme(double magnitude) {
 
 bool is_fp32(Value x) { return x && x.dtype() == DType::fp32; }
 
-// The ops that fp16 is for. An outer product is only a multiplication.
-bool is_heavy(const Op& op) {
-  if (op.is(mil::matmul)) return op[0].dim(op.flag("transpose_x") ? -2 : -1) > 1;
-  return is_any(op, mil::linear, mil::conv, mil::conv_transpose, mil::lstm);
-}
-
 bool normalises(const Op& op) { return is_any(op, mil::softmax, mil::layer_norm, mil::rms_norm); }
 
 // Whether a result can be as large or small as the operands are.
@@ -43,17 +38,16 @@ bool keeps_size(const Op& op) {
   return moves_data(op) || is_reduction(op) || is_lookup(op) || (op.is(mil::matmul) && !is_heavy(op)) ||
          is_any(op, mil::add, mil::sub, mil::mul, mil::real_div, mil::floor_div, mil::pow, mil::sqrt,
                 mil::abs, mil::floor, mil::ceil, mil::round, mil::minimum, mil::maximum, mil::clip,
-                mil::select, mil::relu, mil::pad, mil::cast, mil::upsample_nearest_neighbor);
+                mil::select, mil::relu, mil::pad, mil::cast, mil::upsample_nearest_neighbor) ||
+         is_float_remainder(&op);
 }
-
-bool applies_mask(const Op& op) { return is_any(op, mil::add, mil::select, mil::minimum, mil::maximum); }
 
 // A small error in the operand would become a large one, or log(softmax) would become -inf.
 bool needs_exact_operands(const Op& op) {
   if (op.is(mil::cast)) return !mil::is_float(op.output().dtype());
   // The phase of a quiet bin of a spectrum, atan(y / x), would be that of 0 / 0.
   if (op.is(mil::atan)) return op[0].from(mil::real_div) != nullptr;
-  return is_any(op, mil::floor, mil::ceil, mil::round, mil::floor_div, mil::log);
+  return is_any(op, mil::floor, mil::ceil, mil::round, mil::floor_div, mil::log) || is_float_remainder(&op);
 }
 
 bool has_extreme_parameter(const Op& op) {
@@ -61,12 +55,13 @@ bool has_extreme_parameter(const Op& op) {
   return std::ranges::any_of(op.params, [](const mil::Param& p) { return is_extreme(std::abs(p.real)); });
 }
 
-// Sums of squares, and products and running sums of many terms.
+// Sums of squares, the 1 + exp(x) of a sigmoid that is written out, and products and running sums of many
+// terms.
 bool grows(const Op& op) {
   const bool squares = (op.is(mil::mul) && op[0] == op[1]) || (op.is(mil::pow) && op[1].scalar() == 2);
   const Op* user = op.output().only_user();
   return (squares && user && (is_reduction(*user) || user->is(mil::add))) ||
-         is_any(op, mil::reduce_prod, mil::cumsum);
+         (op.is(mil::exp) && user && user->is(mil::add)) || is_any(op, mil::reduce_prod, mil::cumsum);
 }
 
 // Builders give a missing bound as the largest float.
@@ -82,7 +77,14 @@ class Precision {
  public:
   explicit Precision(const Program& program) : facts_(program.value_count()) {
     for (const mil::Port& port : program.outputs) facts(port.value).only_scores = false;
+    for (const Op* op : program.ops) {
+      const auto from_product = [&](Value x) { return is_fp32(x) && facts(x).from_product; };
+      facts(op->output()).from_product = is_heavy(*op) || std::ranges::any_of(op->inputs, from_product);
+    }
     for (size_t i = program.ops.size(); i-- > 0;) look_back(*program.ops[i]);
+    for (const mil::Port& port : program.inputs) {
+      if (facts(port.value).added_to_scores) facts(port.value).size = Size::extreme;
+    }
     for (const Op* op : program.ops) look_ahead(*op);
   }
 
@@ -101,6 +103,7 @@ class Precision {
       if (result.masked && size_of(op[i]) != Size::ordinary) in[i] = saturate(in[i]);
       in[i] = mil::cast(in[i], dtype);
     }
+    if (result.masked && op.is(mil::add) && dtype == DType::fp16) swallow_scores(op, operands, in);
     if (is_one_sided_clip(op)) {
       const double low = op.real("alpha"), high = op.real("beta");
       return {is_unbounded(low) ? mil::minimum(in[0], mil::like(in[0], high))
@@ -116,12 +119,28 @@ class Precision {
     bool only_scores = true;  // it reaches nothing but softmax, by way of masking and movement
     bool in_fp32 = false;     // its producer stays in fp32
     bool masked = false;      // its producer applies a mask to scores
+    bool from_product = false;
+    bool added_to_scores = false;  // so it may be a mask, even if it is an input
   };
 
-  // Infinity stays, since models find a fully masked row by it.
+  // A row that is masked throughout keeps its distances from its highest value, which still decide the
+  // softmax. Infinity stays, since models find such a row by it.
   static Value saturate(Value mask) {
-    const Value is_infinite = mil::equal(mask, mil::like(mask, -HUGE_VAL));
-    return mil::select(is_infinite, mask, mil::maximum(mask, mil::like(mask, kMasked)));
+    const Value masked = mil::like(mask, kMasked), infinity = mil::like(mask, -HUGE_VAL);
+    const Value highest = mask.rank() > 0 ? mil::reduce_max(mask, {-1}, /*keep_dims=*/true) : mask;
+    const Value lowered = mil::clip(mask - mil::minimum(highest, masked), -kMaskDepth, 0) + masked;
+    const Value finite = mil::select(mil::less(mask, masked), lowered, mil::maximum(mask, masked));
+    return mil::select(mil::equal(mask, infinity), infinity, finite);
+  }
+
+  // Gives a row that is masked throughout the equal weights that it has in fp32.
+  void swallow_scores(const Op& add, Operands unsaturated, Values& in) {
+    for (size_t i = 0; i < 2; ++i) {
+      if (size_of(add[i]) != Size::extreme) continue;
+      const Value mask = mil::cast(unsaturated[i], DType::fp32), scores = in[1 - i];
+      const Value swallows = mil::less(mask, mil::like(mask, kSwallowingMask));
+      in[1 - i] = scores * mil::select(swallows, mil::like(scores, kShrink), mil::like(scores, 1));
+    }
   }
 
   Facts& facts(Value x) { return facts_[x.id()]; }
@@ -136,8 +155,12 @@ class Precision {
     const Facts result = facts(op.output());
     const bool exact = needs_exact_operands(op) || (result.exact && !is_heavy(op) && !normalises(op));
     const bool scores = op.is(mil::softmax) || (result.only_scores && (applies_mask(op) || moves_data(op)));
+    const bool joins_scores = op.is(mil::add) && result.only_scores && result.from_product;
+    const bool builds_mask =
+        result.added_to_scores && (applies_mask(op) || moves_data(op) || op.is(mil::pad));
     for (const Value x : op.inputs) {
       if (!is_fp32(x)) continue;
+      facts(x).added_to_scores |= (joins_scores && !facts(x).from_product) || builds_mask;
       facts(x).exact |= exact;
       facts(x).only_scores &= scores;
     }

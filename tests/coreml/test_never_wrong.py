@@ -165,6 +165,14 @@ def test_an_fp16_overflow_after_the_first_run_gives_the_right_answer(verify):
         (y,) = session.run(None, large)
     assert y.max() > 65504
     assert_close(y, open_reference(LAYER.model).run(None, large)[0], atol=0.1)
+    assert (program(session).state, program(session).runs) == ("loaded", 1)
+
+
+def test_an_fp16_overflow_that_reaches_an_output_ends_the_programs_service():
+    session = simulated("(float[2] x) => (float[2] y) { y = Add(x, x) }", precision="Float16")
+    session.run(None, {"x": np.float32([1, 2])})
+    with pytest.warns(CoreMLWarning, match="fp16 gave NaN or infinity where fp32 does not"):
+        assert session.run(None, {"x": np.float32([1, 40000])})[0].tolist() == [2, 80000]
     assert (program(session).state, program(session).runs) == ("rejected", 1)
 
 

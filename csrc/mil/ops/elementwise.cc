@@ -1,5 +1,7 @@
 #include "mil/ops/elementwise.h"
 
+#include <cmath>
+
 #include "mil/builder.h"
 
 namespace coreml_ep::mil {
@@ -14,8 +16,45 @@ const OpFamily family{
     &minimum,  &trunc_div,     &trunc_mod,   &floor_mod,   &equal,       &not_equal, &less, &less_equal,
     &greater,  &greater_equal, &logical_and, &logical_or,  &logical_xor, &select};
 
-// x - floor(x / y) * y for x >= 0 and y > 0. An infinite y leaves x as it is.
-Value unsigned_mod(Value x, Value y) { return select(less(x, y), x, x - floor_div(x, y) * y); }
+// The greatest power of two up to an fp32 y, and at least the smallest normal one.
+Value leading_bit(Value y) {
+  Value bit = like(y, 0x1p-126);
+  for (const int shift : {127, 64, 32, 16, 8, 4, 2, 1}) {
+    const Value higher = bit * std::ldexp(1, shift);
+    bit = select(less_equal(higher, y), higher, bit);
+  }
+  return bit;
+}
+
+// The exact remainder of fp32 values x >= 0 and y > 0 that lie in [2^lowest, 2^highest).
+// x - floor(x / y) * y rounds its product, so this is long division, 11 bits of the quotient at a time.
+// The divisor is split into two halves of 12 bits, whose products with such a digit are exact.
+Value unsigned_mod(Value x, Value y, int lowest, int highest) {
+  constexpr int kDigitBits = 11;
+  constexpr double kBase = 1 << kDigitBits;
+  const std::optional<double> known = y.scalar();
+  if (known && std::isnormal(*known)) lowest = std::ilogb(*known);
+
+  const Value bit = leading_bit(y), upper = floor(y / bit * kBase) / kBase * bit;
+  struct Divisor {
+    Value whole, upper, lower;
+  };
+  std::vector<Divisor> divisors{{y, upper, y - upper}};
+  for (int reach = lowest + kDigitBits; reach < highest; reach += kDigitBits) {
+    const Divisor last = divisors.back();
+    // One that would overflow is repeated instead.
+    const Value factor = select(less(last.whole, like(y, 0x1p128 / kBase)), like(y, kBase), like(y, 1));
+    divisors.push_back({last.whole * factor, last.upper * factor, last.lower * factor});
+  }
+  Value rest = x;
+  for (size_t i = divisors.size(); i-- > 0;) {
+    const Value digit = floor_div(rest, divisors[i].whole);
+    rest = rest - digit * divisors[i].upper - digit * divisors[i].lower;
+  }
+  // The last quotient may have been rounded across a whole number.
+  rest = select(less(rest, like(x, 0)), rest + y, select(less(rest, y), rest, rest - y));
+  return select(less(x, y), x, rest);  // for an infinite y
+}
 
 }  // namespace
 
@@ -66,7 +105,10 @@ Values expand_trunc_div(const Op& op) {
 
 Values expand_trunc_mod(const Op& op) {
   if (is_integer(op[0].dtype())) return {op[0] - expand_trunc_div(op)[0] * op[1]};
-  return {unsigned_mod(abs(op[0]), abs(op[1])) * sign(op[0])};
+  const bool half = op[0].dtype() == DType::fp16;
+  const Value x = cast(op[0], DType::fp32), y = cast(op[1], DType::fp32);
+  const Value rest = unsigned_mod(abs(x), abs(y), /*lowest=*/half ? -24 : -149, /*highest=*/half ? 16 : 128);
+  return {cast(rest * sign(x), op[0].dtype())};
 }
 
 Values expand_floor_mod(const Op& op) {

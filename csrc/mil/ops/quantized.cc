@@ -117,6 +117,18 @@ Value conv_as_matmul(const Op& op) {
   return reshape(transpose(y, {1, 0, 2}), result);
 }
 
+// Whether every sum of a conv_quantized is a whole number that fp32 holds, whatever the input.
+bool sums_fit_fp32(const Op& op) {
+  const int64_t filters = op[1].dim(0);
+  const Value rows = reshape(op[1], {filters, op[1].count() / filters});
+  const Value weights = centered(rows, reshape(op[3], {op[3].count(), 1}), DType::fp32);
+  const auto [low, high] = range_of(op[0].dtype());
+  const double zero = op[2].real();
+  Value largest = reduce_sum(abs(weights), {1}, /*keep_dims=*/false) * std::max(zero - low, high - zero);
+  if (op[4]) largest = largest + abs(cast(op[4], DType::fp32));
+  return reduce_max(largest, {0}, /*keep_dims=*/false).real() < 0x1p24;
+}
+
 }  // namespace
 
 Value to_quantized(Value x, Value scale, Value zero_point, DType dtype) {
@@ -275,14 +287,23 @@ Values expand_matmul_integer(const Op& op) {
 
 Values expand_conv_integer(const Op& op) { return {conv_as_matmul(op)}; }
 
-// Both sides count steps, so the scale goes into the weight.
+// The sums are scaled only once they are complete, so that a tie stays a tie.
 Values expand_conv_quantized(const Op& op) {
-  const Value scale = op[5], one = like(scale, 1);
-  const Value weight = constexpr_affine_dequantize(op[1], op[3], scale, 0);
-  const Value steps =
-      conv(dequantize(op[0], one, op[2], 0), weight, op[4] ? cast(op[4], DType::fp32) * scale : Value(),
-           op.ints("strides"), op.ints("pad"), op.ints("dilations"), op.integer("groups"));
-  return {quantize(steps, one, op[6], 0, op[6].dtype())};
+  const Value scale = op[5], one = like(scale, 1), bias = op[4];
+  const Ints strides = op.ints("strides"), pads = op.ints("pad"), dilations = op.ints("dilations");
+  const int64_t groups = op.integer("groups");
+  Value sums;
+  if (sums_fit_fp32(op)) {
+    const Value weight = constexpr_affine_dequantize(op[1], op[3], one, /*axis=*/0);
+    const Value x = dequantize(op[0], one, op[2], /*axis=*/0);
+    sums = conv(x, weight, bias ? cast(bias, DType::fp32) : bias, strides, pads, dilations, groups);
+    sums = round(sums);  // a fast convolution, such as Winograd's, is not exact even on whole numbers
+  } else {
+    sums = conv_integer(op[0], op[1], op[2], op[3], strides, pads, dilations, groups);
+    sums = move_axis(cast(bias ? sums + bias : sums, DType::fp32), -1, 1);
+  }
+  const Value steps = sums * (scale.rank() > 0 ? along_axis(scale, 1, sums.rank()) : scale);
+  return {to_quantized(steps, one, op[6], op[6].dtype())};
 }
 
 Values expand_matmul_blockwise(const Op& op) {

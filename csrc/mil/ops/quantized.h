@@ -64,8 +64,7 @@ inline constexpr Def<Value(Value x, Value weight, Value x_zero_point, Value weig
                  {Domain::mixed, detail::conv_integer_type, nullptr, detail::expand_conv_integer}};
 
 // The same sums plus an int32 bias, times an fp32 scale (a scalar or [C_out]) and rounded, plus the scalar
-// zero point of the result, which is [N, C_out, ...]. All but x are constants. It expands to a float
-// convolution of dequantised operands, the form that Core ML knows, where a tie may round the other way.
+// zero point of the result, which is [N, C_out, ...]. All but x are constants.
 inline constexpr Def<Value(Value x, Value weight, Value x_zero_point, Value weight_zero_point, Value bias,
                            Value scale, Value zero_point, Ints strides, Ints pad, Ints dilations,
                            int64_t groups)>

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # Raise it whenever the same program would be written differently: caches are keyed by it.
-FORMAT_VERSION = 1
+# From version 2, a fault in a run of an exported package fills its outputs with NaN or the lowest int32.
+FORMAT_VERSION = 2
 METADATA_KEY = "onnxruntime_ep_coreml"
 MAIN = "main"
 SPECIFICATION_OF_OPSET = {7: 8, 8: 9}

@@ -23,6 +23,13 @@ _GRACE = 10.0
 _retired: deque[tuple[float, Arrays]] = deque()
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_retired))
 
+# By the value of the guard output: `Fault` in csrc/coreml/guard.h.
+_FAULTS = {
+    1: "an index was out of range, a divisor zero, or an integer beyond int32",
+    2: "a dilated convolution with computed weights read NaN or infinity",
+    3: "fp16 gave NaN or infinity inside the model, or too large a score for a mask; try Precision=Float32",
+}
+
 
 def _retire(buffers: Arrays) -> None:
     now = time.monotonic()
@@ -55,8 +62,8 @@ class Predictor:
                 raise UnservableRunError(f'the input "{name}" has a value beyond int32')
             returned = self._model.predict(self._feed)
         results = [_checked(feature, returned) for feature in self._outputs]
-        if self.staging.guard is not None and results[self.staging.guard].any():
-            raise UnservableRunError("an index was out of range, a divisor zero, or an integer beyond int32")
+        if self.staging.guard is not None and (fault := results[self.staging.guard].item()):
+            raise UnservableRunError(_FAULTS[fault])
         return results
 
 

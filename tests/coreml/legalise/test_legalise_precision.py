@@ -25,7 +25,8 @@ def test_a_network_is_cast_at_its_edges_only(legalise):
         initializers={"w": weights(3, 2, 3, 3) / 4, "v": weights(4, 5)},
         fp16=True,
     )
-    assert result.dtypes("cast") == ["fp16", "fp32"]
+    casts = [(op.inputs["x"][0].dtype, op.outputs[0].dtype) for op in result.ops("cast")]
+    assert [cast for cast in casts if "fp32" in cast] == [("fp32", "fp16"), ("fp16", "fp32")]
     assert result.ops("conv")[0].inputs["weight"][0].dtype == "fp16"
 
 

@@ -1,6 +1,7 @@
 """Our packages, loaded by coremltools and computed by Apple's own op definitions instead of our kernels."""
 
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,12 +16,19 @@ from onnxruntime_ep_coreml.coreml.simulator import Simulator
 from onnxruntime_ep_coreml.coreml.writer import write_package
 
 
+def numpy_max(x, axis, keepdims):
+    """coremltools 9.0 passes `keepdims` as a numpy.bool, which NumPy refuses."""
+    return np.max(x, axis=axis, keepdims=bool(keepdims))
+
+
 def fold(path, feeds):
     """Adds every op again over constant inputs, so that coremltools infers its value where it can."""
     from coremltools.converters.mil.mil import Builder, Function
+    from coremltools.converters.mil.mil.ops.defs.iOS15.reduction import reduce_max
 
     loaded = load_with_coremltools(path).functions["main"]
-    with Function({}, opset_version=loaded.opset_version):
+    maximum = mock.patch.object(reduce_max, "get_operator", return_value=numpy_max)
+    with maximum, Function({}, opset_version=loaded.opset_version):
         values = {var: Builder.const(val=feeds[name]) for name, var in loaded.inputs.items()}
 
         def operand(var):
