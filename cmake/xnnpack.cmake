@@ -55,4 +55,4 @@ endif()
 
 file(GLOB xnnpack_sources CONFIGURE_DEPENDS csrc/xnnpack/*.cc)
 target_sources(onnxruntime_ep_coreml PRIVATE ${xnnpack_sources})
-set_property(SOURCE csrc/runtime/options.cc APPEND PROPERTY COMPILE_DEFINITIONS COREML_EP_HAS_XNNPACK)
+set_property(SOURCE csrc/cpu/lower.cc csrc/runtime/options.cc APPEND PROPERTY COMPILE_DEFINITIONS COREML_EP_HAS_XNNPACK)

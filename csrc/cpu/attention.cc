@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "cpu/isa.h"
+#include "cpu/passes.h"
 #include "cpu/strided.h"
 #include "cpu/views.h"
 #include "mil/ops/linear.h"
@@ -115,6 +116,11 @@ Op* transposing_user(const Op& op) {
   return user && user->is(mil::transpose) && user->ints("perm").back() == 3 ? user : nullptr;
 }
 
+const Kernels registered{
+    {&mil::attention, plain}, {&mil::guarded_attention, plain}, {&strided_attention, strided}};
+
+}  // namespace
+
 void read_through_views(mil::Program& program, mil::Context&, const Settings&) {
   bool changed = false;
   for (Op* op : program.ops) {
@@ -147,9 +153,4 @@ void read_through_views(mil::Program& program, mil::Context&, const Settings&) {
   if (changed) program.prune();
 }
 
-const Kernels registered{
-    {&mil::attention, plain}, {&mil::guarded_attention, plain}, {&strided_attention, strided}};
-const Pass pass{Stage::views, "attention_views", read_through_views};
-
-}  // namespace
 }  // namespace coreml_ep::cpu

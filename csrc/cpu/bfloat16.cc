@@ -2,6 +2,7 @@
 // Their sums, and everything between them, stay in fp32.
 #include "cpu/channels_last.h"
 #include "cpu/narrow_product.h"
+#include "cpu/passes.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/tensor.h"
@@ -44,6 +45,8 @@ Value rewritten(const Op& op, Inputs in) {
   return biased({in[0], weight}, linear ? in[2] : Value());
 }
 
+}  // namespace
+
 void use_bfloat16(mil::Program& program, mil::Context& context, const Settings& settings) {
   if (!settings.bfloat16) return;
   program = mil::rewrite(program, context, {[](const Op& op, Inputs in) {
@@ -52,8 +55,4 @@ void use_bfloat16(mil::Program& program, mil::Context& context, const Settings& 
                          }});
 }
 
-// Passes of a stage run in the order of their names, and this one needs the channels last.
-const Pass kPass(Stage::layout, "to_bfloat16", use_bfloat16);
-
-}  // namespace
 }  // namespace coreml_ep::cpu

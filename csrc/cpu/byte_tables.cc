@@ -1,6 +1,7 @@
 // Whatever elementwise ops compute from one quantised tensor and single numbers has at most 256 results.
 // Folding the same ops over all bytes gives them as a table, and one lookup takes the place of the ops.
 #include "cpu/isa.h"
+#include "cpu/passes.h"
 #include "cpu/quantization.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/quantized.h"
@@ -44,6 +45,20 @@ Value all_bytes(mil::Builder& b, DType dtype) {
   });
 }
 
+Step look_up_bytes(const Op& op) {
+  const auto run = [count = op[0].count()](const Call& call) {
+    call.threads.for_ranges(count, 1, [&](int64_t begin, int64_t end) {
+      kernels<QuantizationKernels>().look_up(call.in<uint8_t>(1), call.in<uint8_t>(0) + begin,
+                                             call.out<uint8_t>() + begin, end - begin);
+    });
+  };
+  return {.run = run, .overwrite = 1};
+}
+
+const Kernels kKernels{{&look_up, look_up_bytes}};
+
+}  // namespace
+
 void tabulate(mil::Program& program, mil::Context& context, const Settings& /*settings*/) {
   const auto is_quantize = [](const Op* op) { return op->is(mil::quantize); };
   if (std::ranges::none_of(program.ops, is_quantize)) return;
@@ -75,21 +90,6 @@ void tabulate(mil::Program& program, mil::Context& context, const Settings& /*se
   };
   program = mil::rewrite(program, context, {step});
 }
-
-Step look_up_bytes(const Op& op) {
-  const auto run = [count = op[0].count()](const Call& call) {
-    call.threads.for_ranges(count, 1, [&](int64_t begin, int64_t end) {
-      kernels<QuantizationKernels>().look_up(call.in<uint8_t>(1), call.in<uint8_t>(0) + begin,
-                                             call.out<uint8_t>() + begin, end - begin);
-    });
-  };
-  return {.run = run, .overwrite = 1};
-}
-
-const Kernels kKernels{{&look_up, look_up_bytes}};
-const Pass kPass(Stage::quantized, "tables", tabulate);
-
-}  // namespace
 
 void look_up_type(const Op& op, mil::OutputTypes& out) { out.add(op[1].dtype(), op[0].shape()); }
 

@@ -2,6 +2,7 @@
 // Each such op is replaced by the product with a longer epilogue, and the shorter one is left unused.
 #include "cpu/activation.h"
 #include "cpu/channels_last.h"
+#include "cpu/passes.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/quantized.h"
@@ -87,6 +88,8 @@ std::optional<Open> with_epilogue(const Op& op) {
   return open;
 }
 
+}  // namespace
+
 void join_epilogues(mil::Program& program, mil::Context&, const Settings&) {
   bool changed = false;
   for (Op* op : program.ops) {
@@ -99,7 +102,4 @@ void join_epilogues(mil::Program& program, mil::Context&, const Settings&) {
   if (changed) program.prune();
 }
 
-const Pass kPass(Stage::epilogues, "epilogues", join_epilogues);
-
-}  // namespace
 }  // namespace coreml_ep::cpu

@@ -1,6 +1,7 @@
 // Turns products of quantised tensors into ops that work on their integers, whether the model says so with
 // integer operators or by dequantising the operands of a float one.
 #include "cpu/narrow_product.h"
+#include "cpu/passes.h"
 #include "cpu/quantization.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/elementwise.h"
@@ -203,6 +204,8 @@ bool replace_in_place(mil::Program& program, Op& op) {
   return true;
 }
 
+}  // namespace
+
 void use_integers(mil::Program& program, mil::Context& context, const Settings& /*settings*/) {
   if (std::ranges::any_of(program.ops, is_worth_a_rewrite)) {
     program = mil::rewrite(program, context, {[](const Op& op, Inputs in) {
@@ -215,7 +218,4 @@ void use_integers(mil::Program& program, mil::Context& context, const Settings& 
   if (changed) program.prune();
 }
 
-const Pass kPass(Stage::quantized, "integer_forms", use_integers);
-
-}  // namespace
 }  // namespace coreml_ep::cpu

@@ -2,6 +2,7 @@
 // next one cancels if it can work with channels last too, so only those at a region's edges remain.
 #include "cpu/channels_last.h"
 #include "cpu/narrow_product.h"
+#include "cpu/passes.h"
 #include "cpu/quantization.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/interpolation.h"
@@ -214,6 +215,8 @@ Values quantize_dynamically(Value x) {
   return results;
 }
 
+}  // namespace
+
 void move_channels_last(mil::Program& program, mil::Context& context, const Settings&) {
   if (std::ranges::none_of(program.ops, starts_region)) return;
   program = mil::rewrite(program, context, {[](const Op& op, Inputs in) {
@@ -224,7 +227,4 @@ void move_channels_last(mil::Program& program, mil::Context& context, const Sett
                          }});
 }
 
-const Pass kPass(Stage::layout, "channels_last", move_channels_last);
-
-}  // namespace
 }  // namespace coreml_ep::cpu

@@ -2,21 +2,11 @@
 
 #include <unordered_map>
 
+#include "cpu/passes.h"
 #include "mil/ops/elementwise.h"
 
 namespace coreml_ep::cpu {
 namespace {
-
-struct NamedPass {
-  Stage stage;
-  std::string_view name;
-  Pass::Function function;
-};
-
-std::vector<NamedPass>& passes() {
-  static std::vector<NamedPass> registered;
-  return registered;
-}
 
 std::unordered_map<const mil::OpDef*, Prepare>& kernel_table() {
   static std::unordered_map<const mil::OpDef*, Prepare> registered;
@@ -42,25 +32,57 @@ bool is_compressed_weight(const Op& op) {
   return op.def->compressed && std::ranges::all_of(op.inputs, [](Value v) { return !v || v.constant(); });
 }
 
-mil::Program widen_fp16(const mil::Program& program, mil::Context& context, bool round) {
-  const auto widen = [=](const Op& op, std::span<const Value> inputs) -> Values {
+void widen_fp16(mil::Program& program, mil::Context& context, const Settings& settings) {
+  if (!any_op(program, computes_in_fp16)) return;
+  const auto widen = [&](const Op& op, std::span<const Value> inputs) -> Values {
     // Data is moved in fp16 for as long as it is all fp16.
     if (op.def->domain == mil::Domain::any && !has_type(inputs, DType::fp32)) return {};
     Values results = mil::emit_in_fp32(op, inputs);
-    for (size_t i = 0; round && i < results.size(); ++i)
+    for (size_t i = 0; settings.round_fp16 && i < results.size(); ++i)
       results[i] = mil::cast(results[i], op.output(i).dtype());
     return results;
   };
-  const auto narrow = [](const mil::Port& port, Value value) { return mil::cast(value, port.value.dtype()); };
-  return mil::rewrite(program, context, {.op = widen, .output = narrow});
+  const auto restore = [](const mil::Port& port, Value value) {
+    return mil::cast(value, port.value.dtype());
+  };
+  program = mil::rewrite(program, context, {.op = widen, .output = restore});
 }
 
-void expand_composites(mil::Program& program, mil::Context& context) {
+void expand_composites(mil::Program& program, mil::Context& context, const Settings& /*settings*/) {
   const auto expand = [](const Op& op, std::span<const Value> inputs) {
     return must_expand(op) ? mil::expand_like(op, inputs) : Values();
   };
   while (any_op(program, must_expand)) program = mil::rewrite(program, context, {expand});
 }
+
+void expand_weights(mil::Program& program, mil::Context& context, const Settings& /*settings*/) {
+  if (any_op(program, is_compressed_weight))
+    program = mil::rewrite(program, context, {.options = {.expand_weights = true}});
+}
+
+struct ListedPass {
+  Pass* run;
+  std::string_view name = {};  // for ORT_COREML_DISABLE_PASSES; a pass without one is required
+};
+
+constexpr ListedPass kPipeline[] = {
+    {widen_fp16},                     // first, so that no other pass meets fp16 arithmetic
+    {use_integers, "integer_forms"},  // while weights are still compressed and composites whole
+    {tabulate, "tables"},             // takes the dequantised values that no integer product has taken
+    {expand_composites},
+    {widen_fp16},      // again, for the ops that the expansions brought
+    {expand_weights},  // those that no integer product reads
+    {move_channels_last, "channels_last"},
+    {swap_operands, "swap_operands"},
+    {use_bfloat16, "to_bfloat16"},  // takes convolutions only once their channels are last
+    // The rest join ops in place, so every product must have its final form.
+    {join_epilogues, "epilogues"},
+    {join_narrow_epilogues, "narrow_epilogues"},
+    {read_through_views, "attention_views"},
+#ifdef COREML_EP_HAS_XNNPACK
+    {delegate_to_xnnpack, "xnnpack"},  // last, since it takes a product with its epilogue
+#endif
+};
 
 }  // namespace
 
@@ -73,34 +95,18 @@ Prepare find_kernel(const mil::OpDef& def) {
   return found == kernel_table().end() ? nullptr : found->second;
 }
 
-Pass::Pass(Stage stage, std::string_view name, Function function) {
-  passes().push_back({stage, name, function});
-  std::ranges::sort(passes(), {}, [](const NamedPass& pass) { return std::pair(pass.stage, pass.name); });
-}
-
 std::vector<std::string_view> pass_names() {
   std::vector<std::string_view> names;
-  for (const NamedPass& pass : passes()) names.push_back(pass.name);
+  for (const ListedPass& pass : kPipeline) {
+    if (!pass.name.empty()) names.push_back(pass.name);
+  }
   return names;
 }
 
-void lower(mil::Program& program, mil::Context& context, const Settings& settings) {
-  const auto run_passes = [&](bool quantized) {
-    for (const NamedPass& pass : passes()) {
-      if ((pass.stage == Stage::quantized) == quantized && !mil::is_disabled(pass.name))
-        pass.function(program, context, settings);
-    }
-  };
-  const auto widen = [&] {
-    if (any_op(program, computes_in_fp16)) program = widen_fp16(program, context, settings.round_fp16);
-  };
-  widen();
-  run_passes(true);
-  expand_composites(program, context);
-  widen();
-  if (any_op(program, is_compressed_weight))
-    program = mil::rewrite(program, context, {.options = {.expand_weights = true}});
-  run_passes(false);
+void run_passes(mil::Program& program, mil::Context& context, const Settings& settings) {
+  for (const ListedPass& pass : kPipeline) {
+    if (pass.name.empty() || !mil::is_disabled(pass.name)) pass.run(program, context, settings);
+  }
 }
 
 }  // namespace coreml_ep::cpu

@@ -4,6 +4,7 @@
 
 #include "cpu/activation.h"
 #include "cpu/narrow_product.h"
+#include "cpu/passes.h"
 #include "cpu/quantization.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/quantized.h"
@@ -67,7 +68,9 @@ Op* join_addition(Value bytes, NarrowProduct& p) {
   return last;
 }
 
-void join_epilogues(mil::Program& program, mil::Context& /*context*/, const Settings& /*settings*/) {
+}  // namespace
+
+void join_narrow_epilogues(mil::Program& program, mil::Context& /*context*/, const Settings& /*settings*/) {
   std::vector<Op*> products;
   std::ranges::copy_if(program.ops, std::back_inserter(products),
                        [](const Op* op) { return op->is(narrow_product); });
@@ -89,7 +92,4 @@ void join_epilogues(mil::Program& program, mil::Context& /*context*/, const Sett
   if (!products.empty()) program.prune();
 }
 
-const Pass kPass(Stage::epilogues, "narrow_epilogues", join_epilogues);
-
-}  // namespace
 }  // namespace coreml_ep::cpu

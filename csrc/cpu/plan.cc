@@ -172,7 +172,7 @@ std::shared_ptr<mil::Context> make_context() {
 
 Plan::Plan(mil::Program program, mil::Context& context, const Settings& settings)
     : schedule_(std::make_unique<Schedule>()) {
-  lower(program, context, settings);
+  run_passes(program, context, settings);
   std::vector<Task> tasks = prepare_tasks(program);
   MemoryPlan memory = plan_memory(program, tasks);
 

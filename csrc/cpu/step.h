@@ -61,20 +61,4 @@ struct Kernels {
 };
 Prepare find_kernel(const mil::OpDef& def);
 
-// Passes that prepare a program for the CPU, in this order. They may bring in ops of their own, and
-// they leave the program pruned. A pass returns at once if it has nothing to do: every new shape pays.
-enum class Stage : uint8_t {
-  quantized,   // compressed weights are still there for ops that can use them; afterwards they are expanded
-  layout,      // channels last
-  epilogues,   // what follows a matrix product or convolution joins it
-  views,       // transposes join the ops that can read through them
-  delegation,  // other libraries' kernels
-};
-
-// Each pass has one of these at namespace scope. The program must be right without it.
-struct Pass {
-  using Function = void (*)(mil::Program& program, mil::Context& context, const Settings& settings);
-  Pass(Stage stage, std::string_view name, Function function);
-};
-
 }  // namespace coreml_ep::cpu

@@ -1,5 +1,6 @@
 // A few rows times a large, computed and transposed matrix, as in a similarity search, would spend their time
 // packing that matrix. With the operands swapped it is read in place, and only the few rows are packed.
+#include "cpu/passes.h"
 #include "cpu/step.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/tensor.h"
@@ -17,6 +18,8 @@ bool is_lopsided(const Op* op) {
   return uses <= kFewRows && columns >= 8 * rows;
 }
 
+}  // namespace
+
 void swap_operands(mil::Program& program, mil::Context& context, const Settings&) {
   if (std::ranges::none_of(program.ops, is_lopsided)) return;
   const auto swap = [](const Op& op, std::span<const Value> in) -> Values {
@@ -26,7 +29,4 @@ void swap_operands(mil::Program& program, mil::Context& context, const Settings&
   program = mil::rewrite(program, context, {swap});
 }
 
-const Pass kPass(Stage::layout, "swap_operands", swap_operands);
-
-}  // namespace
 }  // namespace coreml_ep::cpu

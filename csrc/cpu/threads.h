@@ -45,9 +45,6 @@ class Threads {
   Team* team_ = nullptr;
 };
 
-// Calls `body` with threads from the pool, all of them flushing denormals to zero until it returns.
-void with_threads(const HostPool& pool, void (*body)(void* data, const Threads& threads), void* data);
-
 // The calling thread's working memory for one task: aligned to 64 bytes, and valid until the next call with
 // the same slot (0 to 3). It is kept between runs, so it suits tiles and not whole tensors.
 std::byte* thread_scratch(size_t bytes, int slot = 0);

@@ -6,6 +6,7 @@
 #include "cpu/channels_last.h"
 #include "cpu/isa.h"
 #include "cpu/narrow_product.h"
+#include "cpu/passes.h"
 #include "mil/mutex.h"
 #include "mil/ops/linear.h"
 #include "xnnpack/non_finite.h"
@@ -199,18 +200,18 @@ cpu::Step prepare(const Op& twin) {
   return Delegate(op).step();
 }
 
-void delegate(mil::Program& program, mil::Context&, const cpu::Settings& settings) {
-  if (!settings.xnnpack) return;
-  for (Op* op : program.ops) {
-    const Twin* twin = std::ranges::find(kTwins, op->def, &Twin::original);
-    if (twin != std::end(kTwins) && layer_of(*op)) op->def = twin;
-  }
-}
-
-const cpu::Pass kPass(cpu::Stage::delegation, "xnnpack", delegate);
 const cpu::Kernels kKernels{{&kTwins[0], prepare}, {&kTwins[1], prepare}, {&kTwins[2], prepare},
                             {&kTwins[3], prepare}, {&kTwins[4], prepare}, {&kTwins[5], prepare},
                             {&kTwins[6], prepare}};
 
 }  // namespace
 }  // namespace coreml_ep::xnnpack
+
+void coreml_ep::cpu::delegate_to_xnnpack(mil::Program& program, mil::Context&, const Settings& settings) {
+  using namespace xnnpack;
+  if (!settings.xnnpack) return;
+  for (Op* op : program.ops) {
+    const Twin* twin = std::ranges::find(kTwins, op->def, &Twin::original);
+    if (twin != std::end(kTwins) && layer_of(*op)) op->def = twin;
+  }
+}
