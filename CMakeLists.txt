@@ -31,14 +31,15 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-comp
 include_directories(csrc)
 find_package(Threads REQUIRED)
 
-# Operators, kernels and passes register themselves, so a new file needs no entry here.
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/mil/*.cc csrc/mil/*/*.cc csrc/partition/*.cc csrc/cpu/*.cc
-     csrc/runtime/*.cc csrc/plugin/*.cc)
-file(GLOB lowering_sources CONFIGURE_DEPENDS csrc/builders/*.cc csrc/coreml/*.cc)
+# Operators, rules and steps register themselves, so a missed file would link cleanly. Every file is taken, but
+# for those that have their own flags.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} csrc/*.cc)
+list(FILTER core_sources EXCLUDE REGEX "^csrc/(bindings|cpu/kernels|cpu/xnnpack)/")
+file(GLOB_RECURSE builder_sources CONFIGURE_DEPENDS csrc/onnx/*.cc csrc/coreml/*.cc)
 file(GLOB plugin_sources CONFIGURE_DEPENDS csrc/plugin/*.cc)
-add_library(onnxruntime_ep_coreml SHARED ${core_sources} ${lowering_sources})
+add_library(onnxruntime_ep_coreml SHARED ${core_sources})
 # These only describe programs, so optimising them further costs build time and gains nothing.
-set_source_files_properties(${lowering_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+set_source_files_properties(${builder_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 set_source_files_properties(${plugin_sources} PROPERTIES
                             COMPILE_OPTIONS "-isystem;${ORT_INCLUDE_DIR}"
                             COMPILE_DEFINITIONS COREML_EP_VERSION="${PROJECT_VERSION}")

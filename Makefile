@@ -45,7 +45,7 @@ lint: $(VENV)/.with-lint build
 	$(BIN)/python tools/tidy.py
 
 zoo: $(VENV)/.with-test $(TORCH_VENV)/.ready build
-	$(BIN)/pytest -m "not slow" tests/models tests/xnnpack tests/coreml/package/test_value_inference.py
+	$(BIN)/pytest -m "not slow" tests/models tests/cpu/xnnpack tests/coreml/package/test_value_inference.py
 
 # OpenVINO comes without its dependencies, one of which sends telemetry.
 bench: $(VENV)/.with-bench $(TORCH_VENV)/.ready build
@@ -59,7 +59,7 @@ bench-lowering: $(VENV)/.with-bench build
 # Apple's op tests take some expected values from torch, so they are captured in its environment.
 apple-ops: $(VENV)/.with-test $(TORCH_VENV)/.ready build
 	$(TORCH_VENV)/bin/pip install --quiet coremltools pillow pytest scipy
-	$(BIN)/pytest -s -m slow tests/coreml/package/test_apple_ops.py
+	$(BIN)/pytest -s -m slow tests/coreml/simulator/test_apple_ops.py
 
 # For builds with CMake alone.
 headers: $(VENV)/.ready

@@ -9,7 +9,7 @@ from functools import partial
 from benchmarks.engines import ONNX_RUNTIME, OURS, PEERS, Engine, onnx_runtime, open_ours
 from benchmarks.timing import take_turns
 from benchmarks.zoo import Model
-from onnxruntime_ep_coreml._profile import profile
+from onnxruntime_ep_coreml._tools.profile import profile
 
 BFLOAT16_TOLERANCE = 5e-2
 

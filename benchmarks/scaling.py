@@ -14,7 +14,7 @@ from benchmarks.new_shapes import step_after, text_of_length
 from benchmarks.timing import take_turns
 from benchmarks.zoo import MODELS, inputs
 from benchmarks.zoo.inputs import Feed
-from onnxruntime_ep_coreml._profile import profile
+from onnxruntime_ep_coreml._tools.profile import profile
 
 Case = tuple[Path | bytes, Feed]
 

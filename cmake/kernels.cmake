@@ -1,4 +1,4 @@
-# Compiles the vector kernels once for each instruction set of the target processor. csrc/cpu/isa.h
+# Compiles the vector kernels once for each instruction set of the target processor. csrc/cpu/machine/isa.h
 # chooses among them at run time.
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/cpu/kernels/*.cc)
 

@@ -53,6 +53,6 @@ else()
   target_link_libraries(onnxruntime_ep_coreml PRIVATE ${xnnpack_libraries})
 endif()
 
-file(GLOB xnnpack_sources CONFIGURE_DEPENDS csrc/xnnpack/*.cc)
+file(GLOB xnnpack_sources CONFIGURE_DEPENDS csrc/cpu/xnnpack/*.cc)
 target_sources(onnxruntime_ep_coreml PRIVATE ${xnnpack_sources})
-set_property(SOURCE csrc/cpu/lower.cc csrc/runtime/options.cc APPEND PROPERTY COMPILE_DEFINITIONS COREML_EP_HAS_XNNPACK)
+set_property(SOURCE csrc/cpu/pipeline.cc csrc/runtime/options.cc APPEND PROPERTY COMPILE_DEFINITIONS COREML_EP_HAS_XNNPACK)

@@ -13,7 +13,7 @@ pytest.register_assert_rewrite("harness")
 import harness
 from harness.checking import BACKENDS, CHOSEN_BACKENDS, role_of
 from harness.mac import simulate
-from onnxruntime_ep_coreml.coreml.cache import Cache
+from onnxruntime_ep_coreml.coreml.cache.folder import Cache
 from onnxruntime_ep_coreml.coreml.settings import why_no_core_ml
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 ORDINARY_BUILD = Path(os.environ.get("ORT_COREML_BUILD", f"build/{sys.implementation.cache_tag}"))
 INHERITED = ("ORT_INCLUDE_DIR", "HWY_INCLUDE_DIR", "pybind11_DIR", "Python_EXECUTABLE", "CMAKE_CXX_COMPILER")
-TESTS = ("tests/builders", "tests/cpu", "tests/mil", "tests/partition", "tests/plugin", "tests/runtime")
+TESTS = ("tests/onnx_ops", "tests/cpu", "tests/mil", "tests/placement", "tests/plugin", "tests/runtime")
 
 
 def inherited(name: str) -> str:

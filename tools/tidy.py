@@ -1,6 +1,6 @@
 """Runs clang-tidy in parallel over all C and C++ sources: `python tools/tidy.py [BUILD_FOLDER]`.
 
-Kernels are compiled once per instruction set, but are checked only once. `csrc/xnnpack` is checked if
+Kernels are compiled once per instruction set, but are checked only once. `csrc/cpu/xnnpack` is checked if
 the build found XNNPACK.
 """
 

@@ -5,9 +5,9 @@
 #include <set>
 
 #include "bindings/module.h"
-#include "builders/claim.h"
-#include "cpu/lower.h"
-#include "mil/rules.h"
+#include "cpu/pipeline.h"
+#include "mil/rules/registry.h"
+#include "onnx/claim.h"
 
 namespace coreml_ep::bindings {
 namespace {
@@ -23,9 +23,9 @@ std::set<std::string_view> optional_passes() {
 using Literal = std::variant<int64_t, float, std::string, std::vector<int64_t>, std::vector<float>,
                              std::vector<std::string>>;
 
-builders::Attribute attribute_of(const Literal& literal) {
+onnx::Attribute attribute_of(const Literal& literal) {
   return std::visit(
-      []<class T>(const T& value) -> builders::Attribute {
+      []<class T>(const T& value) -> onnx::Attribute {
         if constexpr (std::is_same_v<T, std::vector<int64_t>>) {
           return mil::Ints(value.begin(), value.end());
         } else {
@@ -39,7 +39,7 @@ builders::Attribute attribute_of(const Literal& literal) {
 std::string refusal(const std::string& domain, const std::string& op_type, int opset,
                     const std::vector<int>& input_types, const std::vector<int>& output_types,
                     const std::map<std::string, Literal>& attributes) {
-  builders::Graph graph;
+  onnx::Graph graph;
   const auto declare = [&](const std::vector<int>& types) {
     std::vector<int> indices;
     for (const int type : types) {
@@ -48,15 +48,15 @@ std::string refusal(const std::string& domain, const std::string& op_type, int o
     }
     return indices;
   };
-  builders::GraphNode node{.domain = domain, .op_type = op_type, .opset = opset};
+  onnx::GraphNode node{.domain = domain, .op_type = op_type, .opset = opset};
   node.inputs = declare(input_types);
   node.outputs = declare(output_types);
   for (const auto& [name, literal] : attributes) node.attributes.emplace_back(name, attribute_of(literal));
-  return builders::Claim(graph, node).refusal;
+  return onnx::Claim(graph, node).refusal;
 }
 
 void bind_catalogue(pybind11::module_& module) {
-  module.def("operator_names", builders::operator_names);
+  module.def("operator_names", onnx::operator_names);
   module.def("optional_passes", optional_passes);
   module.def("refusal", refusal);
 }

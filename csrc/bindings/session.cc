@@ -5,7 +5,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/module.h"
-#include "cpu/isa.h"
+#include "cpu/machine/isa.h"
 #include "runtime/cgroup.h"
 
 namespace coreml_ep::bindings {
@@ -34,19 +34,19 @@ py::tuple sizes(const mil::Shape& shape) {
   return result;
 }
 
-py::dict describe_value(const builders::GraphValue& value, bool decides_shape) {
-  return py::dict("name"_a = text(value.name), "type"_a = builders::onnx_type_name(value.onnx_type),
+py::dict describe_value(const onnx::GraphValue& value, bool decides_shape) {
+  return py::dict("name"_a = text(value.name), "type"_a = onnx::onnx_type_name(value.onnx_type),
                   "shape"_a = value.shape ? py::object(sizes(*value.shape)) : py::none(),
                   "decides_shape"_a = decides_shape);
 }
 
 py::dict describe_partition(const runtime::PlacedPartition& placed) {
-  const runtime::Lowering& lowering = placed.partition->lowering();
-  const builders::Graph& graph = lowering.graph();
+  const runtime::Importer& importer = placed.partition->importer();
+  const onnx::Graph& graph = importer.graph();
   py::list nodes, inputs, outputs;
   for (const auto& node : graph.nodes) nodes.append(py::make_tuple(text(node.name), text(node.op_type)));
   for (size_t i = 0; i < graph.inputs.size(); ++i) {
-    inputs.append(describe_value(graph.values[graph.inputs[i]], lowering.needs_value(i)));
+    inputs.append(describe_value(graph.values[graph.inputs[i]], importer.needs_value(i)));
   }
   for (const int output : graph.outputs) outputs.append(describe_value(graph.values[output], false));
   py::object boundary = py::none();
@@ -117,9 +117,9 @@ py::dict activity(const Session& session, size_t index) {
                   "evicted_shapes"_a = partition.shapes().evicted());
 }
 
-runtime::Tensor input_for(const builders::GraphValue& value, bool needs_value, const py::dict& shapes,
+runtime::Tensor input_for(const onnx::GraphValue& value, bool needs_value, const py::dict& shapes,
                           const py::dict& arrays, py::list& keep_alive) {
-  const mil::DType dtype = builders::dtype_of_onnx(value.onnx_type).value_or(runtime::kOpaque);
+  const mil::DType dtype = onnx::dtype_of_onnx(value.onnx_type).value_or(runtime::kOpaque);
   const py::str name = text(value.name);
   if (needs_value) {
     if (!arrays.contains(name)) {
@@ -144,20 +144,20 @@ runtime::Tensor input_for(const builders::GraphValue& value, bool needs_value, c
 
 std::shared_ptr<mil::Program> program(const Session& session, size_t index, const py::dict& shapes,
                                       const py::dict& arrays) {
-  const runtime::Lowering& lowering = partition_at(session, index).lowering();
+  const runtime::Importer& importer = partition_at(session, index).importer();
   py::list keep_alive;
   std::vector<runtime::Tensor> inputs;
-  for (const int input : lowering.graph().inputs) {
-    inputs.push_back(input_for(lowering.graph().values[input], lowering.needs_value(inputs.size()), shapes,
+  for (const int input : importer.graph().inputs) {
+    inputs.push_back(input_for(importer.graph().values[input], importer.needs_value(inputs.size()), shapes,
                                arrays, keep_alive));
   }
-  return std::make_shared<mil::Program>(lowering.build(inputs));
+  return std::make_shared<mil::Program>(importer.build(inputs));
 }
 
 std::shared_ptr<mil::Program> latest_program(const Session& session, size_t index) {
   const Partition& partition = partition_at(session, index);
   return std::make_shared<mil::Program>(
-      partition.lowering().build(partition.shapes().entries().at(0)->inputs));
+      partition.importer().build(partition.shapes().entries().at(0)->inputs));
 }
 
 py::list finish_profile(const Session& session) {
@@ -165,7 +165,7 @@ py::list finish_profile(const Session& session) {
   for (size_t index = 0; index < session.partitions().size(); ++index) {
     Partition& partition = partition_at(session, index);
     for (const cpu::StepTime& step : partition.finish_profile()) {
-      const auto* node = step.node < 0 ? nullptr : &partition.lowering().graph().nodes[step.node];
+      const auto* node = step.node < 0 ? nullptr : &partition.importer().graph().nodes[step.node];
       result.append(py::dict("partition"_a = index, "node"_a = text(node ? node->name : ""),
                              "op_type"_a = text(node ? node->op_type : ""), "kernel"_a = step.op,
                              "output"_a = mil::to_text(step.output), "flops"_a = step.flops,

@@ -3,11 +3,11 @@
 #include <chrono>
 #include <cstring>
 
-#include "cpu/chain.h"
-#include "cpu/lower.h"
+#include "cpu/machine/team.h"
 #include "cpu/memory.h"
-#include "cpu/team.h"
-#include "mil/ops/cache.h"
+#include "cpu/pipeline.h"
+#include "cpu/steps/elementwise/chain.h"
+#include "mil/ops/kv_cache.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -20,7 +20,7 @@ constexpr int64_t kWorthThreads = 1 << 18;
 constexpr int64_t kPollAfter = 1 << 23;
 
 mil::Evaluation evaluation_of(const Op& op) {
-  const Prepare prepare = find_kernel(*op.def);
+  const Prepare prepare = find_step(*op.def);
   if (!prepare) return nullptr;
   return [step = prepare(op)](std::span<const mil::Bytes> inputs, std::span<std::byte* const> outputs) {
     mil::SmallVector<const void*, 8> in;
@@ -48,7 +48,7 @@ std::vector<Task> prepare_tasks(const mil::Program& program) {
         task.step = chains.prepare(*op, task.inputs);
         continue;
       }
-      const Prepare prepare = find_kernel(*op->def);
+      const Prepare prepare = find_step(*op->def);
       if (!prepare) fail("the CPU back end has no kernel for ", op->def->name);
       task.step = prepare(*op);
     } catch (const mil::Error& error) {

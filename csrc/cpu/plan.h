@@ -1,7 +1,7 @@
 // A program made ready for the CPU: fused, with its weights packed and each value placed in one arena.
 #pragma once
 
-#include "cpu/denormals.h"
+#include "cpu/machine/denormals.h"
 #include "cpu/step.h"
 
 namespace coreml_ep::cpu {

@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "cpu/threads.h"
+#include "cpu/machine/threads.h"
 #include "mil/builder.h"
 
 namespace coreml_ep::cpu {
@@ -56,9 +56,9 @@ struct Settings {
 using Prepare = Step (*)(const Op& op);
 
 // Each file of kernels lists them in one of these at namespace scope.
-struct Kernels {
-  Kernels(std::initializer_list<std::pair<const mil::OpDef*, Prepare>> kernels);
+struct Steps {
+  Steps(std::initializer_list<std::pair<const mil::OpDef*, Prepare>> kernels);
 };
-Prepare find_kernel(const mil::OpDef& def);
+Prepare find_step(const mil::OpDef& def);
 
 }  // namespace coreml_ep::cpu

@@ -5,9 +5,9 @@
 
 #include "mil/fold.h"
 #include "mil/ops/elementwise.h"
-#include "mil/rules.h"
+#include "mil/passes/weights.h"
+#include "mil/rules/registry.h"
 #include "mil/storage.h"
-#include "mil/weights.h"
 
 namespace coreml_ep::mil {
 namespace {

@@ -35,7 +35,8 @@ void after_fork_in_child() {
   holders = 0;  // another thread may have been counted for a moment, on its way to seeing the fork
 }
 
-[[maybe_unused]] const int kRegistered = pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+[[maybe_unused]] const int kRegistered =
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 
 }  // namespace
 

@@ -1,5 +1,5 @@
-// The library's only kind of lock. fork() waits until no other thread holds one, so a child inherits neither a
-// held lock nor what it guards half changed.
+// The library's only kind of lock. fork() waits until no other thread holds one, so a child inherits neither
+// a held lock nor what it guards half changed.
 #pragma once
 
 #include <mutex>

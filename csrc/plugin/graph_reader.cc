@@ -5,7 +5,7 @@
 namespace coreml_ep::plugin {
 namespace {
 
-using builders::GraphValue;
+using onnx::GraphValue;
 using ValueInfos = std::vector<const OrtValueInfo*>;
 
 template <class Item, class Count, class Fill, class Owner>
@@ -49,7 +49,7 @@ std::pair<int, mil::Shape> type_and_shape_of(const OrtValue* value) {
 
 // Null if we lack its type.
 mil::ConstantRef copy_of(const OrtValue* value) {
-  if (!builders::dtype_of_onnx(type_and_shape_of(value).first)) return nullptr;
+  if (!onnx::dtype_of_onnx(type_and_shape_of(value).first)) return nullptr;
   const runtime::Tensor tensor = view_of(value);
   return mil::Constant::copy_of(tensor.data, tensor.type.bytes());
 }
@@ -85,15 +85,15 @@ std::vector<std::string> split_at_nulls(const std::vector<char>& text) {
   return parts;
 }
 
-builders::Attribute read_tensor(const OrtOpAttr* attribute) {
+onnx::Attribute read_tensor(const OrtOpAttr* attribute) {
   OrtValue* value = nullptr;
   if (!succeeded(api().OpAttr_GetTensorAttributeAsOrtValue(attribute, &value))) return {};
   const std::shared_ptr<OrtValue> owner(value, api().ReleaseValue);
   const auto [type, shape] = type_and_shape_of(value);
-  return builders::TensorAttribute{type, shape, copy_of(value)};
+  return onnx::TensorAttribute{type, shape, copy_of(value)};
 }
 
-builders::Attribute read_attribute(const OrtOpAttr* attribute) {
+onnx::Attribute read_attribute(const OrtOpAttr* attribute) {
   OrtOpAttrType type{};
   if (!succeeded(api().OpAttr_GetType(attribute, &type))) return {};
   switch (type) {
@@ -132,7 +132,7 @@ void read_declared_type(const OrtValueInfo* info, GraphValue& value) {
 }
 
 bool is_declared_large(const GraphValue& value) {
-  const auto dtype = builders::dtype_of_onnx(value.onnx_type);
+  const auto dtype = onnx::dtype_of_onnx(value.onnx_type);
   if (!dtype || !value.shape || value.shape->contains(-1)) return false;
   double bits = mil::bits_of(*dtype);
   for (const int64_t size : *value.shape) bits *= static_cast<double>(size);
@@ -163,7 +163,7 @@ class GraphReader {
     return indices;
   }
 
-  builders::Graph graph;
+  onnx::Graph graph;
 
  private:
   GraphValue read_value(const OrtValueInfo* info, std::string_view name) {
@@ -187,8 +187,8 @@ class GraphReader {
     return value;
   }
 
-  builders::GraphNode read_node(const OrtNode* source) {
-    builders::GraphNode node{
+  onnx::GraphNode read_node(const OrtNode* source) {
+    onnx::GraphNode node{
         .name = name_of(source),
         .domain = text_of(api().Node_GetDomain, source),
         .op_type = text_of(api().Node_GetOperatorType, source),
@@ -259,7 +259,7 @@ FusedGraph read_fused(const OrtGraph* graph, const OrtNode* fused_node, Weights&
 
 runtime::Tensor view_of(const OrtValue* value) {
   const auto [type, shape] = type_and_shape_of(value);
-  return {{builders::dtype_of_onnx(type).value_or(runtime::kOpaque), shape},
+  return {{onnx::dtype_of_onnx(type).value_or(runtime::kOpaque), shape},
           get<const void*>(api().GetTensorData, value)};
 }
 

@@ -24,7 +24,7 @@ runtime::Offer read_offer(const OrtGraph* graph, ReplacedWeights& replaced);
 using Weights = std::map<std::string, std::weak_ptr<mil::Constant>>;
 
 struct FusedGraph {
-  builders::Graph graph;            // with the fused node's outputs, and its inputs that are not constant
+  onnx::Graph graph;                // with the fused node's outputs, and its inputs that are not constant
   std::vector<size_t> input_slots;  // where each of those inputs stands among the fused node's
 };
 FusedGraph read_fused(const OrtGraph* graph, const OrtNode* fused_node, Weights& weights,

@@ -2,7 +2,7 @@
 // but a session takes any device that a factory offers, so we ask our factory as ONNX Runtime would.
 #include <map>
 
-#include "cpu/isa.h"
+#include "cpu/machine/isa.h"
 #include "mil/error.h"
 #include "mil/mutex.h"
 #include "onnxruntime_ep_coreml.h"

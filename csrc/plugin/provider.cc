@@ -1,6 +1,6 @@
 #include "plugin/provider.h"
 
-#include "plugin/kernel.h"
+#include "plugin/compute.h"
 #include "plugin/terminate_flag.h"
 
 namespace coreml_ep::plugin {

@@ -6,9 +6,9 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "cpu/isa.h"
+#include "cpu/machine/isa.h"
 #include "mil/error.h"
-#include "runtime/accelerator.h"
+#include "runtime/accelerator/accelerator.h"
 
 namespace coreml_ep::runtime {
 namespace {

@@ -88,13 +88,13 @@ class Partition::Loan {
   std::unique_ptr<Workspace> work_;
 };
 
-Partition::Partition(builders::Graph graph, const cpu::Settings& settings, Accelerator* accelerator, Log log,
+Partition::Partition(onnx::Graph graph, const cpu::Settings& settings, Accelerator* accelerator, Log log,
                      cpu::Denormals denormals)
-    : lowering_(std::move(graph)),
+    : importer_(std::move(graph)),
       settings_(settings),
       denormals_(denormals),
       log_(std::move(log)),
-      accelerated_(accelerator ? accelerator->add_partition(lowering_.context()) : nullptr) {}
+      accelerated_(accelerator ? accelerator->add_partition(importer_.context()) : nullptr) {}
 
 Partition::~Partition() = default;
 
@@ -103,14 +103,14 @@ ShapeTable::Entry Partition::specialise(std::span<const Tensor> inputs, const st
   const cpu::DenormalScope mode(
       cpu::Denormals::keep);  // so that no program depends on the thread that built it
   auto shape = std::make_shared<Specialisation>();
-  mil::Program program = lowering_.build(inputs);
+  mil::Program program = importer_.build(inputs);
   for (const mil::Port& port : program.inputs) {
     if (port.noise) shape->noise.push_back({*port.noise, static_cast<size_t>(port.value.count()), 0});
   }
   shape->footprint = Footprint(program);
   shape->footprint.own_bytes += key.size();
   const RunCapacity capacity(program);
-  shape->plan = std::make_unique<cpu::Plan>(std::move(program), *lowering_.context(), settings_);
+  shape->plan = std::make_unique<cpu::Plan>(std::move(program), *importer_.context(), settings_);
   shape->memory_bytes = shape->plan->arena_bytes();
   for (NoiseInput& input : shape->noise) {
     input.offset = mil::round_up(shape->memory_bytes, 64);
@@ -122,8 +122,8 @@ ShapeTable::Entry Partition::specialise(std::span<const Tensor> inputs, const st
   for (size_t i = 0; i < inputs.size(); ++i) {
     const mil::Type& type = inputs[i].type;
     next += sizeof(size_t) + type.shape.size() * sizeof(int64_t);
-    shape->inputs.push_back({type, lowering_.needs_value(i) ? next : nullptr});
-    if (lowering_.needs_value(i)) next += type.bytes();
+    shape->inputs.push_back({type, importer_.needs_value(i) ? next : nullptr});
+    if (importer_.needs_value(i)) next += type.bytes();
   }
   shape->specialise_seconds = seconds_since(start);
   return shape;
@@ -136,7 +136,7 @@ ShapeTable::Entry Partition::find_or_specialise(std::span<const Tensor> inputs, 
     const size_t rank = shape.size();
     append_bytes(key, &rank, sizeof(rank));
     append_bytes(key, shape.data(), rank * sizeof(int64_t));
-    if (lowering_.needs_value(i)) append_bytes(key, inputs[i].data, inputs[i].type.bytes());
+    if (importer_.needs_value(i)) append_bytes(key, inputs[i].data, inputs[i].type.bytes());
   }
   if (auto known = shapes_.find(key)) return known;
 
@@ -158,12 +158,12 @@ ShapeTable::Entry Partition::find_or_specialise(std::span<const Tensor> inputs, 
 }
 
 void Partition::prepare() {
-  const auto inputs = lowering_.fixed_inputs();
+  const auto inputs = importer_.fixed_inputs();
   if (!inputs) return;
   try {
     std::string key;
     const auto shape = find_or_specialise(*inputs, key);
-    if (shape->accelerated) shape->accelerated->prepare([&] { return lowering_.build(*inputs); });
+    if (shape->accelerated) shape->accelerated->prepare([&] { return importer_.build(*inputs); });
   } catch (const std::exception& error) {
     // The declared shapes may be stale, or the branch never taken. A run that meets the fault reports it.
     log_(Severity::info,
@@ -182,7 +182,7 @@ void Partition::bind(const Specialisation& shape, const RunContext& context, Wor
   work.inputs.clear();
   work.input_bytes.clear();
   for (size_t i = 0; i < work.tensors.size(); ++i) {
-    if (lowering_.needs_value(i)) continue;
+    if (importer_.needs_value(i)) continue;
     work.inputs.push_back(work.tensors[i].data);
     work.input_bytes.push_back(work.tensors[i].type.bytes());
   }
@@ -221,7 +221,7 @@ void Partition::run(const RunContext& context) {
 void Partition::serve(const RunContext& context) {
   const Loan loan(*this);
   Workspace& work = *loan;
-  work.tensors.resize(lowering_.graph().inputs.size());
+  work.tensors.resize(importer_.graph().inputs.size());
   for (size_t i = 0; i < work.tensors.size(); ++i) work.tensors[i] = context.input(i);
   const auto shape = find_or_specialise(work.tensors, work.key);
 
@@ -232,7 +232,7 @@ void Partition::serve(const RunContext& context) {
   };
   bool accelerated = false;
   if (shape->accelerated) {
-    const auto build = [&] { return lowering_.build(work.tensors); };
+    const auto build = [&] { return importer_.build(work.tensors); };
     const auto save_inputs = [&] { work.separate_inputs(/*in_place=*/nullptr); };
     accelerated = shape->accelerated->run(work.inputs, work.outputs, build, std::cref(on_cpu), save_inputs);
   } else {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "mil/mutex.h"
-#include "runtime/lowering.h"
+#include "runtime/importer.h"
 #include "runtime/noise.h"
 #include "runtime/shape_table.h"
 
@@ -27,7 +27,7 @@ using Log = std::function<void(Severity severity, const std::string& message)>;
 class Partition {
  public:
   // Without an accelerator, the CPU back end serves every run.
-  Partition(builders::Graph graph, const cpu::Settings& settings, Accelerator* accelerator, Log log,
+  Partition(onnx::Graph graph, const cpu::Settings& settings, Accelerator* accelerator, Log log,
             cpu::Denormals denormals = cpu::Denormals::keep);
   ~Partition();
 
@@ -35,7 +35,7 @@ class Partition {
   void prepare();
   void run(const RunContext& context);
 
-  const Lowering& lowering() const { return lowering_; }
+  const Importer& importer() const { return importer_; }
   const ShapeTable& shapes() const { return shapes_; }
   RunCounts counts() const { return counter_.read(); }
 
@@ -54,7 +54,7 @@ class Partition {
                   std::byte* arena, const RunContext& context);
   void serve(const RunContext& context);
 
-  const Lowering lowering_;
+  const Importer importer_;
   const cpu::Settings settings_;
   const cpu::Denormals denormals_;
   const Log log_;

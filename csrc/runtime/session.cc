@@ -16,7 +16,7 @@ Mailbox& mailbox() {
 }
 
 // Names of nodes need not be unique, but those of values are.
-std::string key_of(const builders::Graph& graph, const builders::GraphNode& node) {
+std::string key_of(const onnx::Graph& graph, const onnx::GraphNode& node) {
   for (const int output : node.outputs) {
     if (output >= 0) return graph.values[output].name;
   }
@@ -61,14 +61,14 @@ void Session::warn(const std::string& message) {
   warn_in_host(message);
 }
 
-void Session::note_refusals(const Offer& offer, const partition::Placement& placement) {
+void Session::note_refusals(const Offer& offer, const placement::Placement& placement) {
   std::optional<std::unordered_map<std::string_view, const RefusedNode*>> earlier;
-  for (const partition::Refusal& refusal : placement.refusals) {
+  for (const placement::Refusal& refusal : placement.refusals) {
     if (offer.providers[refusal.node] == kProviderName) continue;
-    const builders::GraphNode& node = offer.graph.nodes[refusal.node];
+    const onnx::GraphNode& node = offer.graph.nodes[refusal.node];
     std::string key = offer.body_of + '\n' + key_of(offer.graph, node);
     RefusedNode note{node.name, node.op_type, offer.body_of, refusal.cause, refusal.reason};
-    if (refusal.cause == partition::Cause::assigned) {
+    if (refusal.cause == placement::Cause::assigned) {
       // What we left out in the last round has since gone to another provider, and keeps its reason.
       if (!earlier) {
         earlier.emplace();
@@ -86,9 +86,9 @@ void Session::note_refusals(const Offer& offer, const partition::Placement& plac
 }
 
 // In the main graph, RequireStaticInputShapes is the only option that refuses nodes.
-void Session::warn_if_nothing_is_static(const partition::Placement& placement) {
+void Session::warn_if_nothing_is_static(const placement::Placement& placement) {
   if (inspect_ || !partitions_.empty() || !placement.pieces.empty()) return;
-  if (std::ranges::count(placement.refusals, partition::Cause::option, &partition::Refusal::cause) == 0)
+  if (std::ranges::count(placement.refusals, placement::Cause::option, &placement::Refusal::cause) == 0)
     return;
   warn(
       "RequireStaticInputShapes=1 leaves the whole model to ONNX Runtime, because its shapes are not fixed. "
@@ -98,9 +98,9 @@ void Session::warn_if_nothing_is_static(const partition::Placement& placement) {
 std::vector<std::vector<int>> Session::place(const Offer& offer) {
   std::vector<bool> assigned;
   for (const std::string& provider : offer.providers) assigned.push_back(!provider.empty());
-  const builders::Graph& graph = offer.graph;
-  partition::Placement placement =
-      partition::place(graph, assigned,
+  const onnx::Graph& graph = offer.graph;
+  placement::Placement placement =
+      placement::place(graph, assigned,
                        {.is_body = !offer.body_of.empty(),
                         .enable_on_bodies = options_.flag("EnableOnSubgraphs"),
                         .require_static_shapes = options_.flag("RequireStaticInputShapes")});
@@ -110,9 +110,9 @@ std::vector<std::vector<int>> Session::place(const Offer& offer) {
   offered_body_of_ = offer.body_of;
   offered_boundaries_.clear();
   std::vector<std::vector<int>> groups;
-  for (partition::Piece& piece : placement.pieces) {
+  for (placement::Piece& piece : placement.pieces) {
     if (const auto& boundary = piece.boundary) {
-      const builders::GraphNode& node = graph.nodes[boundary->node];
+      const onnx::GraphNode& node = graph.nodes[boundary->node];
       offered_boundaries_[key_of(graph, graph.nodes[piece.nodes[0]])] = {
           node.name, node.op_type, boundary->data_decides_shape, boundary->reason};
     }
@@ -121,9 +121,9 @@ std::vector<std::vector<int>> Session::place(const Offer& offer) {
   return groups;
 }
 
-std::shared_ptr<Partition> Session::compile(builders::Graph graph) {
+std::shared_ptr<Partition> Session::compile(onnx::Graph graph) {
   std::optional<BoundaryNote> boundary;
-  for (const builders::GraphNode& node : graph.nodes) {
+  for (const onnx::GraphNode& node : graph.nodes) {
     const auto found = offered_boundaries_.find(key_of(graph, node));
     if (found != offered_boundaries_.end()) boundary = found->second;
   }

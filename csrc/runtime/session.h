@@ -2,7 +2,7 @@
 // it left out. It changes only while the session is being created.
 #pragma once
 
-#include "partition/placement.h"
+#include "placement/placement.h"
 #include "runtime/options.h"
 #include "runtime/partition.h"
 
@@ -17,7 +17,7 @@ inline constexpr char kTokenKey[] = "coreml_ep.token";
 struct RefusedNode {
   std::string node, op_type;
   std::string body_of;  // the If, Loop or Scan that holds it; empty in the main graph
-  partition::Cause cause;
+  placement::Cause cause;
   std::string reason;
 };
 
@@ -35,7 +35,7 @@ struct PlacedPartition {
 
 // A graph as ONNX Runtime offers it.
 struct Offer {
-  builders::Graph graph;
+  onnx::Graph graph;
   std::vector<std::string> providers;  // by node: the one that has it already, or empty
   std::string body_of;
 };
@@ -47,7 +47,7 @@ class Session : public std::enable_shared_from_this<Session> {
   // The nodes of each partition. Bodies come before the graph that holds them, and all may come again.
   std::vector<std::vector<int>> place(const Offer& offer);
   // For each partition of the last offer, before the next.
-  std::shared_ptr<Partition> compile(builders::Graph graph);
+  std::shared_ptr<Partition> compile(onnx::Graph graph);
 
   void publish(const std::string& token);
   static std::shared_ptr<Session> claim(const std::string& token);  // null if no session received it
@@ -61,8 +61,8 @@ class Session : public std::enable_shared_from_this<Session> {
 
  private:
   void warn(const std::string& message);
-  void note_refusals(const Offer& offer, const partition::Placement& placement);
-  void warn_if_nothing_is_static(const partition::Placement& placement);
+  void note_refusals(const Offer& offer, const placement::Placement& placement);
+  void warn_if_nothing_is_static(const placement::Placement& placement);
 
   const Options options_;
   const bool inspect_;

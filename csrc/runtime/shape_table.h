@@ -6,8 +6,8 @@
 #include <list>
 
 #include "cpu/plan.h"
-#include "runtime/accelerator.h"
-#include "runtime/lowering.h"
+#include "runtime/accelerator/accelerator.h"
+#include "runtime/importer.h"
 
 namespace coreml_ep::runtime {
 

@@ -7,15 +7,15 @@ session = ort.InferenceSession("model.onnx", providers=[coreml.provider()])
 print(coreml.report(session))
 """
 
-from ._explain import Explanation, explain
-from ._export import Export, export
-from ._options import ProviderOptions
-from ._precompile import CompiledProgram, precompile
-from ._prefer import Preference, prefer
-from ._registration import get_ep_name, get_library_path, provider, register
-from ._report import Report, report
-from ._session import wait_for_compiles
-from .coreml.status import CoreMLWarning
+from onnxruntime_ep_coreml._provider.options import ProviderOptions
+from onnxruntime_ep_coreml._provider.prefer import Preference, prefer
+from onnxruntime_ep_coreml._provider.registration import get_ep_name, get_library_path, provider, register
+from onnxruntime_ep_coreml._provider.session import wait_for_compiles
+from onnxruntime_ep_coreml._tools.explain import Explanation, explain
+from onnxruntime_ep_coreml._tools.export import Export, export
+from onnxruntime_ep_coreml._tools.precompile import CompiledProgram, precompile
+from onnxruntime_ep_coreml._tools.report import Report, report
+from onnxruntime_ep_coreml.coreml.status import CoreMLWarning
 
 __all__ = [
     "CompiledProgram",

@@ -72,7 +72,7 @@ class Session:
     def start_profile(self) -> None: ...
     def finish_profile(self) -> list[dict[str, Any]]: ...
 
-# bindings/predictor.cc
+# bindings/accelerator.cc
 
 class Staging:
     @property

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnxruntime_ep_coreml.cli.timing import Latency, Stopwatch
+from onnxruntime_ep_coreml.cli.measure.timing import Latency, Stopwatch
 
 QUICK = ["--shape", "2x5", "--runs", "13", "--threads", "1"]
 

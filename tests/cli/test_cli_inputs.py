@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxruntime_ep_coreml.cli import flags
-from onnxruntime_ep_coreml.cli.workload import Request
+from onnxruntime_ep_coreml.cli.inputs.workload import Request
 
 IDS = np.array([[3, 1, 4]])
 MASK = np.array([[1, 1, 0]])

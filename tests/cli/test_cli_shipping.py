@@ -8,7 +8,7 @@ import pytest
 
 import onnxruntime_ep_coreml as coreml
 from harness import assert_close, open_reference, open_session
-from onnxruntime_ep_coreml.coreml.simulator import Simulator
+from onnxruntime_ep_coreml.coreml.simulator.model import Simulator
 
 SIMULATOR = ["--option", "Backend=Simulator"]
 FEEDS = {"ids": np.array([[3, 1, 4]]), "mask": np.array([[1, 1, 0]])}

@@ -5,7 +5,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from onnxruntime_ep_coreml.cli.workload import Request
+from onnxruntime_ep_coreml.cli.inputs.workload import Request
 
 TABLE = [[1.5, -2, 3], [4, 0.25, 6000]]
 

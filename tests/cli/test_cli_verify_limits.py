@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from onnxruntime_ep_coreml.cli import agreement
-from onnxruntime_ep_coreml.cli.workload import Request, open_session, session_settings
+from onnxruntime_ep_coreml.cli.inputs.workload import Request, open_session, session_settings
+from onnxruntime_ep_coreml.cli.measure import agreement
 
 ROOTS = "(float[N,4] x) => (float[N,4] y, float[N,4] z) { y = Sqrt(x) z = Tanh(x) }"
 

@@ -14,7 +14,7 @@ import onnxruntime_ep_coreml as coreml
 from harness import assert_close, open_reference, open_session, placement, session_options
 from harness.checking import STRICT
 from harness.releases import newest_opset
-from onnxruntime_ep_coreml._session import native_session
+from onnxruntime_ep_coreml._provider.session import native_session
 
 
 class Verdict(enum.Enum):

@@ -23,7 +23,7 @@ from harness import assert_close, assert_placed, open_reference, open_session, s
 from harness.checking import STRICT
 from harness.releases import released_before
 from onnxruntime_ep_coreml import _core
-from onnxruntime_ep_coreml._session import native_session
+from onnxruntime_ep_coreml._provider.session import native_session
 
 MOVES = tensor_moves.MOVES + layer_moves.MOVES + quantized_moves.MOVES + pattern_moves.MOVES
 LONG_RUN = int(os.getenv("ORT_COREML_GRAPHS", "0"))

@@ -9,8 +9,8 @@ import numpy as np
 import onnxruntime_ep_coreml as coreml
 from harness.models import make_feeds, make_model
 from harness.sessions import assert_placed, open_reference, open_session, session_options
-from onnxruntime_ep_coreml._options import parse_options
-from onnxruntime_ep_coreml._session import native_session
+from onnxruntime_ep_coreml._provider.options import parse_options
+from onnxruntime_ep_coreml._provider.session import native_session
 
 BACKENDS = ("CPU", "Simulator")
 # ORT_COREML_TEST_BACKEND=CPU, Simulator or CoreML runs the operator tests and node tests on that one alone.

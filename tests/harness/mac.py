@@ -97,7 +97,7 @@ def _compiled(path, units):
 
 class _MLModelProxy:
     def __init__(self, path, units, function, hints, asset=None):
-        from onnxruntime_ep_coreml.coreml.simulator import Simulator
+        from onnxruntime_ep_coreml.coreml.simulator.model import Simulator
 
         assert asset is None and function == ""
         for key, value in hints.items():
@@ -108,7 +108,7 @@ class _MLModelProxy:
 
     @staticmethod
     def compileModel(path):
-        from onnxruntime_ep_coreml.coreml.reader import read_package
+        from onnxruntime_ep_coreml.coreml.package.reader import read_package
 
         package = Path(path)
         specification = read_package(package).spec.specificationVersion
@@ -176,7 +176,7 @@ class _MLComputePlanProxy:
     def __init__(self, path, units):
         from coremltools.models import compute_plan as types
 
-        from onnxruntime_ep_coreml.coreml.reader import read_package
+        from onnxruntime_ep_coreml.coreml.package.reader import read_package
 
         main = read_package(path).spec.mlProgram.functions["main"]
         self._gpu = units in ("ALL", "CPU_AND_GPU")

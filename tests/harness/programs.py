@@ -2,8 +2,8 @@
 
 from harness.models import make_feeds, make_model
 from harness.sessions import assert_placed, open_session, session_options
-from onnxruntime_ep_coreml._profile import profile
-from onnxruntime_ep_coreml._session import native_session
+from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._tools.profile import profile
 
 
 def _opened(model, **arguments):

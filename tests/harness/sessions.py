@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 import onnxruntime_ep_coreml as coreml
 from harness.models import make_model
-from onnxruntime_ep_coreml._session import native_session
+from onnxruntime_ep_coreml._provider.session import native_session
 
 
 def session_options(*, optimize=True, threads=2):

@@ -23,8 +23,8 @@ mil::ConstantRef make_weights() {
 }
 
 // y = softmax(w[ids] @ transpose(w)). One constant is read as it is, folded and packed.
-builders::Graph make_graph(const mil::ConstantRef& weights) {
-  builders::Graph graph;
+onnx::Graph make_graph(const mil::ConstantRef& weights) {
+  onnx::Graph graph;
   graph.values = {{"ids", kInt64, mil::Shape{-1}},
                   {"w", kFloat, mil::Shape{kWidth, kWidth}, true, weights},
                   {"rows", kFloat},

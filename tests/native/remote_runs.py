@@ -21,7 +21,7 @@ import pytest
 from onnx import helper
 
 import onnxruntime_ep_coreml as coreml
-from onnxruntime_ep_coreml._session import native_session
+from onnxruntime_ep_coreml._provider.session import native_session
 
 
 class Server:

@@ -42,8 +42,8 @@ def project_with_static_xnnpack(folder, archives):
         assert run("cc", "-fPIC", "-c", f"{name}.c", cwd=folder).returncode == 0
         assert run("ar", "rcs", f"lib{name}.a", f"{name}.o", cwd=folder).returncode == 0
     (folder / "xnnpack.h").write_text(f'extern "C" {{ {header} }}\n')
-    (folder / "csrc/xnnpack").mkdir(parents=True)
-    (folder / "csrc/xnnpack/use.cc").write_text(
+    (folder / "csrc/cpu/xnnpack").mkdir(parents=True)
+    (folder / "csrc/cpu/xnnpack/use.cc").write_text(
         "#include <xnnpack.h>\nint use() { return xnn_initialize(0); }\n"
     )
     (folder / "core.cc").write_text("int core() { return 0; }\n")

@@ -103,6 +103,6 @@ def test_the_static_archive_serves_sessions(build):
         ["env", *(f"{key}={value}" for key, value in PRELOAD.items()), str(build / "session_server")]
     )
     options = ["-p", "native.remote_runs", f"--server={server}", f"--server-isa={_core.instruction_set()}"]
-    tests = "tests/builders/test_pooling_builders.py"
+    tests = "tests/onnx_ops/test_pooling_builders.py"
     output = run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options, tests)
     assert int(re.search(r"(\d+) runs on", output)[1]) > 10

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import onnxruntime_ep_coreml as coreml
 from harness import assert_placed, open_session
 from onnxruntime_ep_coreml import _core
-from onnxruntime_ep_coreml._options import parse_options
+from onnxruntime_ep_coreml._provider.options import parse_options
 
 RELU = "(float[2] x) => (float[2] y) { y = Relu(x) }"
 TABLE = _core.option_table()

@@ -39,7 +39,8 @@ struct BlockwiseKernels {
   void (*round)(const float* x, int64_t blocks, int64_t block_size, BlockTerms* terms, std::byte* out);
   void (*multiply_floats)(const BlockwisePanel& product);
   void (*multiply_rounded)(const BlockwisePanel& product);  // for 4 bits
-  // `depth` rows of a panel from row `first` on, both multiples of 8, as floats packed for cpu/gemm.h.
+  // `depth` rows of a panel from row `first` on, both multiples of 8, as floats packed for
+  // cpu/steps/matmul/gemm.h.
   void (*decode)(const BlockwiseFormat& format, const std::byte* b, int64_t columns, int64_t first,
                  int64_t depth, float* out);
 };

@@ -4,7 +4,7 @@
 
 #include "cpu/kernels/blockwise.h"
 #include "cpu/kernels/finisher.h"
-#include "cpu/kernels/sum_tiles.h"
+#include "cpu/kernels/lowp_tiles.h"
 
 namespace coreml_ep::cpu {
 namespace {

@@ -1,5 +1,6 @@
-// The inner loops of every fp32 matrix product and dense convolution. cpu/gemm.h blocks and threads them.
-// The right operand is packed in panels: `panel` columns wide, row after row, the last one padded to `lanes`.
+// The inner loops of every fp32 matrix product and dense convolution. cpu/steps/matmul/gemm.h blocks and
+// threads them. The right operand is packed in panels: `panel` columns wide, row after row, the last one
+// padded to `lanes`.
 #pragma once
 
 #include <cstdint>

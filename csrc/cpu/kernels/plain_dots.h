@@ -1,7 +1,7 @@
 // Sums of four products of uint8 and int8, for processors that have no instruction for them.
 #pragma once
 
-#include "cpu/kernels/sum_tiles.h"
+#include "cpu/kernels/lowp_tiles.h"
 
 namespace coreml_ep::cpu {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <hwy/highway.h>
 
-#include "cpu/isa.h"
+#include "cpu/machine/isa.h"
 
 namespace coreml_ep::cpu {
 namespace {

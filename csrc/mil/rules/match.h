@@ -2,7 +2,7 @@
 #pragma once
 
 #include "mil/ops/elementwise.h"
-#include "mil/rules.h"
+#include "mil/rules/registry.h"
 
 namespace coreml_ep::mil {
 

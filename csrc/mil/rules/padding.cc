@@ -1,7 +1,7 @@
 // Exporters write "same" padding as a Pad before the convolution, which can add the zeros without a copy.
 #include "mil/ops/convolution.h"
 #include "mil/ops/tensor.h"
-#include "mil/rules.h"
+#include "mil/rules/registry.h"
 
 namespace coreml_ep::mil {
 namespace {

@@ -11,11 +11,22 @@ from typing import Annotated
 
 import typer
 
-from .._results import provider_version
-from ..coreml.status import CoreMLWarning
-from . import bench, cache, compile, doctor, explain, export, profile, run, selftest, verify
-from .flags import rejoin_sizes
-from .terminal import BadInputError, Status, one_line, say
+from onnxruntime_ep_coreml._results import provider_version
+from onnxruntime_ep_coreml.cli.commands import (
+    bench,
+    cache,
+    compile,
+    doctor,
+    explain,
+    export,
+    profile,
+    run,
+    selftest,
+    verify,
+)
+from onnxruntime_ep_coreml.cli.flags import rejoin_sizes
+from onnxruntime_ep_coreml.cli.terminal import BadInputError, Status, one_line, say
+from onnxruntime_ep_coreml.coreml.status import CoreMLWarning
 
 app = typer.Typer(
     help="See, check and ship what the Core ML provider does with an ONNX model.",

@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
-from .. import _core
-from .terminal import BadInputError, as_bad_input
+from onnxruntime_ep_coreml import _core
+from onnxruntime_ep_coreml.cli.terminal import BadInputError, as_bad_input
 
 Shape = tuple[int, ...]
 

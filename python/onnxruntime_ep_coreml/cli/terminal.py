@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from .._results import printable, versions
+from onnxruntime_ep_coreml._results import printable, versions
 
 _FUSED_NODE = re.compile(r"Non-zero status code returned while running \S*CoreMLPlugin.*? Status Message: ")
 _UNLIMITED_WIDTH = 10_000  # a pipe gets each row on one line

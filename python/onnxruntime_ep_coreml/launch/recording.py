@@ -13,10 +13,10 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._prefer import Rule, enforce
-from .._registration import register
-from .._report import native_report
-from .._session import native_session
+from onnxruntime_ep_coreml._provider.prefer import Rule, enforce
+from onnxruntime_ep_coreml._provider.registration import register
+from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._tools.report import native_report
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession

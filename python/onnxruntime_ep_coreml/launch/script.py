@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._options import parse_options
-from .._results import Result, counted
-from .recording import FOLDER_VARIABLE, OPTIONS_VARIABLE
+from onnxruntime_ep_coreml._provider.options import parse_options
+from onnxruntime_ep_coreml._results import Result, counted
+from onnxruntime_ep_coreml.launch.recording import FOLDER_VARIABLE, OPTIONS_VARIABLE
 
 _MAX_PRINTED = 12
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from onnxruntime_ep_coreml.coreml.reader import Function, read_package
+from onnxruntime_ep_coreml.coreml.package.reader import Function, read_package
 
 
 @dataclass

@@ -12,11 +12,11 @@ import onnxruntime_ep_coreml as coreml
 from harness import make_model, open_reference
 from harness.checking import load_with_coremltools
 from onnxruntime_ep_coreml import _core
-from onnxruntime_ep_coreml.coreml import package
-from onnxruntime_ep_coreml.coreml.reader import read_package
-from onnxruntime_ep_coreml.coreml.selftest_programs import samples
-from onnxruntime_ep_coreml.coreml.simulator import Simulator
-from onnxruntime_ep_coreml.coreml.writer import write_package
+from onnxruntime_ep_coreml._selftest.programs import samples
+from onnxruntime_ep_coreml.coreml.package import layout
+from onnxruntime_ep_coreml.coreml.package.reader import read_package
+from onnxruntime_ep_coreml.coreml.package.writer import write_package
+from onnxruntime_ep_coreml.coreml.simulator.model import Simulator
 
 SAMPLES = {sample.name: sample.program for sample in samples()}
 
@@ -40,7 +40,7 @@ def stored(path, value):
     """A constant's message; for a blob, with its record and data in place of the offset."""
     if not value.HasField("blobFileValue"):
         return value
-    blobs, offset = Path(path, package.WEIGHT_FILE).read_bytes(), value.blobFileValue.offset
+    blobs, offset = Path(path, layout.WEIGHT_FILE).read_bytes(), value.blobFileValue.offset
     size, start = (int.from_bytes(blobs[offset + i : offset + i + 8], "little") for i in (8, 16))
     record = blobs[offset : offset + 16] + blobs[offset + 24 : offset + 32]
     return value.type, value.blobFileValue.fileName, record, blobs[start : start + size]

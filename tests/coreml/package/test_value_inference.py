@@ -11,9 +11,9 @@ from benchmarks.zoo import MODELS
 from harness import open_reference
 from harness.checking import load_with_coremltools
 from onnxruntime_ep_coreml import _core
-from onnxruntime_ep_coreml.coreml.selftest_programs import samples
-from onnxruntime_ep_coreml.coreml.simulator import Simulator
-from onnxruntime_ep_coreml.coreml.writer import write_package
+from onnxruntime_ep_coreml._selftest.programs import samples
+from onnxruntime_ep_coreml.coreml.package.writer import write_package
+from onnxruntime_ep_coreml.coreml.simulator.model import Simulator
 
 
 def numpy_max(x, axis, keepdims):

@@ -5,12 +5,12 @@ import struct
 import numpy as np
 import pytest
 
-from onnxruntime_ep_coreml.coreml import package
-from onnxruntime_ep_coreml.coreml.building import ProgramBuilder
-from onnxruntime_ep_coreml.coreml.reader import read_package
-from onnxruntime_ep_coreml.coreml.tensors import dtype_of, immediate, value_type
-from onnxruntime_ep_coreml.coreml.verifier import VerificationError, verify
-from onnxruntime_ep_coreml.coreml.writer import write_package
+from onnxruntime_ep_coreml.coreml.package import layout
+from onnxruntime_ep_coreml.coreml.package.building import ProgramBuilder
+from onnxruntime_ep_coreml.coreml.package.reader import read_package
+from onnxruntime_ep_coreml.coreml.package.tensors import dtype_of, immediate, value_type
+from onnxruntime_ep_coreml.coreml.package.verifier import VerificationError, verify
+from onnxruntime_ep_coreml.coreml.package.writer import write_package
 
 
 def ones(*shape, dtype=np.float32):
@@ -132,7 +132,7 @@ class Written:
     def __init__(self, path, programs, opset=8):
         write_package(path, programs, opset=opset)
         self.path = path
-        self.weights = path / package.WEIGHT_FILE
+        self.weights = path / layout.WEIGHT_FILE
         self.spec = read_package(path).spec
         self.function = next(iter(self.spec.mlProgram.functions.values()))
         self.block = self.function.block_specializations[self.function.opset]
@@ -190,7 +190,7 @@ def add_empty_constant(p):
 
 # Each changes a package that holds a weight and a convolution.
 CHANGES = [
-    ("M1", lambda p: (p.path / package.MANIFEST).unlink()),
+    ("M1", lambda p: (p.path / layout.MANIFEST).unlink()),
     ("M2", lambda p: p.block.ClearField("outputs")),
     ("M2", lambda p: p.spec.description.output[0].type.multiArrayType.shape.append(1)),
     ("M2", lambda p: assign(p.spec.description.input[0], name="other")),

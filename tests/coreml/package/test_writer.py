@@ -6,14 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.checking import load_with_coremltools
-from onnxruntime_ep_coreml.coreml import package
-from onnxruntime_ep_coreml.coreml.apple import ModelPackage
-from onnxruntime_ep_coreml.coreml.building import ProgramBuilder
-from onnxruntime_ep_coreml.coreml.reader import read_package
-from onnxruntime_ep_coreml.coreml.simulator import Simulator
-from onnxruntime_ep_coreml.coreml.tensors import ELEMENT_TYPES
-from onnxruntime_ep_coreml.coreml.weights import WeightFile
-from onnxruntime_ep_coreml.coreml.writer import write_package
+from onnxruntime_ep_coreml.coreml.package import layout
+from onnxruntime_ep_coreml.coreml.package.apple import ModelPackage
+from onnxruntime_ep_coreml.coreml.package.building import ProgramBuilder
+from onnxruntime_ep_coreml.coreml.package.reader import read_package
+from onnxruntime_ep_coreml.coreml.package.tensors import ELEMENT_TYPES
+from onnxruntime_ep_coreml.coreml.package.weights import WeightFile
+from onnxruntime_ep_coreml.coreml.package.writer import write_package
+from onnxruntime_ep_coreml.coreml.simulator.model import Simulator
 
 WEIGHT = np.arange(4096, dtype=np.float32).reshape(64, 64)
 
@@ -28,9 +28,9 @@ def test_apples_library_finds_the_model_and_the_weights(tmp_path):
     path = tmp_path / "a.mlpackage"
     write_package(path, product(ProgramBuilder().array(WEIGHT), 2), opset=7)
     apples = ModelPackage(str(path))
-    assert apples.getRootModel().path() == str(path / package.MODEL_FILE)
+    assert apples.getRootModel().path() == str(path / layout.MODEL_FILE)
     weights = apples.findItemByNameAuthor("weights", "com.apple.CoreML")
-    assert weights.path() == str(path / package.WEIGHT_FILE.parent)
+    assert weights.path() == str(path / layout.WEIGHT_FILE.parent)
     (linear,) = load_with_coremltools(path).find_ops(op_type="linear")
     np.testing.assert_array_equal(linear.weight.val, WEIGHT)
 
@@ -39,7 +39,7 @@ def test_the_same_program_gives_the_same_bytes(tmp_path):
     contents = []
     for name in "ab":
         write_package(tmp_path / name, product(ProgramBuilder().array(WEIGHT), 2), opset=8)
-        files = (package.MANIFEST, package.MODEL_FILE, package.WEIGHT_FILE)
+        files = (layout.MANIFEST, layout.MODEL_FILE, layout.WEIGHT_FILE)
         contents.append([(tmp_path / name / file).read_bytes() for file in files])
     assert contents[0] == contents[1]
 
@@ -50,7 +50,7 @@ def test_packages_share_a_weight_file_that_holds_each_weight_once(tmp_path):
         write_package(tmp_path / str(rows), product(weight, rows), opset=8, weights=shared)
     assert WEIGHT.nbytes < shared.path.stat().st_size < 2 * WEIGHT.nbytes
     for rows in (1, 2):
-        assert (tmp_path / str(rows) / package.WEIGHT_FILE).samefile(shared.path)
+        assert (tmp_path / str(rows) / layout.WEIGHT_FILE).samefile(shared.path)
         x = np.eye(rows, 64, dtype=np.float32)
         np.testing.assert_array_equal(Simulator(tmp_path / str(rows)).predict({"x": x})["y"], x @ WEIGHT.T)
 
@@ -142,5 +142,5 @@ def test_any_names_lead_back_to_the_models_own(tmp_path_factory, names, node):
 
 def test_the_metadata_carries_a_version(tmp_path):
     write_package(tmp_path / "a", product(ProgramBuilder().array(WEIGHT), 1), opset=8)
-    metadata = read_package(tmp_path / "a").spec.description.metadata.userDefined[package.METADATA_KEY]
-    assert json.loads(metadata)["version"] == package.FORMAT_VERSION
+    metadata = read_package(tmp_path / "a").spec.description.metadata.userDefined[layout.METADATA_KEY]
+    assert json.loads(metadata)["version"] == layout.FORMAT_VERSION

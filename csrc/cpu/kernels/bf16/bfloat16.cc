@@ -1,5 +1,5 @@
 // Products with AVX-512's instruction that adds two products of bf16 to a float.
-#include "cpu/kernels/sum_tiles.h"
+#include "cpu/kernels/lowp_tiles.h"
 
 namespace coreml_ep::cpu {
 namespace {

@@ -1,9 +1,9 @@
 // The kernels that need Features::int8_dot.
 #pragma once
 
-#include "cpu/isa.h"
 #include "cpu/kernels/blockwise.h"
-#include "cpu/kernels/sums.h"
+#include "cpu/kernels/lowp.h"
+#include "cpu/machine/isa.h"
 
 namespace coreml_ep::cpu {
 

@@ -1,0 +1,168 @@
+#include "cpu/ops/channels_last.h"
+
+#include "cpu/steps/conv/transposed_repair.h"
+#include "mil/ops/convolution.h"
+#include "mil/ops/tensor.h"
+#include "mil/weight_values.h"
+
+namespace coreml_ep::cpu {
+namespace {
+
+Shape input_sizes(const Op& op) { return op[0].shape().first(op[0].rank() - 1).from(1); }
+
+Shape kernel_sizes(const Op& op) {
+  if (op.is(pool_last)) return op.ints("kernel_sizes");
+  const Shape& weight = op[kWeight].shape();
+  return op.is(depthwise_last) ? weight.first(weight.size() - 1) : weight.from(2);
+}
+
+Shape output_sizes(const Op& op) {
+  const Shape in = input_sizes(op);
+  return mil::window_output(in, kernel_sizes(op), op.ints("strides"), op.ints("pad"),
+                            op.is(pool_last) ? Ints(in.size(), 1) : op.ints("dilations"));
+}
+
+void add_output(const Op& op, int64_t channels, mil::OutputTypes& out) {
+  Shape shape = output_sizes(op);
+  shape.insert(0, op[0].dim(0));
+  shape.push_back(channels);
+  out.add(DType::fp32, shape);
+}
+
+// Puts `dilation - 1` zeros between the taps of each spatial axis.
+Value dilate(Value weight, const Ints& dilations) {
+  for (size_t i = 0; i < dilations.size(); ++i) {
+    if (dilations[i] == 1) continue;
+    Shape shape = weight.shape();
+    const mil::AxisSplit split = mil::split_at(shape, 2 + i);
+    shape[2 + i] *= dilations[i];
+    const Value spread = mil::pad(mil::reshape(weight, {split.outer * split.size, 1, split.inner}),
+                                  {0, 0, 0, dilations[i] - 1, 0, 0}, "constant", 0);
+    weight = mil::slice(mil::reshape(spread, shape), 2 + i, 0, shape[2 + i] - dilations[i] + 1);
+  }
+  return weight;
+}
+
+// From a transposed convolution's [C_in, C_out / groups, ...] to the filters of a plain one whose output
+// channels are ordered [group, phase..., channel]. Phase r of an axis has its taps r, r + stride and so on.
+Value filters_by_phase(Value weight, const Ints& strides, int64_t groups) {
+  const auto axes = static_cast<int64_t>(strides.size());
+  Ints pad(4, 0), order{0}, taps;
+  Shape split{groups, weight.dim(0) / groups, weight.dim(1)};
+  for (int64_t i = 0; i < axes; ++i) {
+    taps.push_back(mil::ceil_div(weight.dim(2 + i), strides[i]));
+    pad.append(Ints{0, taps[i] * strides[i] - weight.dim(2 + i)});
+    split.append(Ints{taps[i], strides[i]});
+    order.push_back(4 + 2 * i);
+  }
+  order.append(Ints{2, 1});
+  for (int64_t i = 0; i < axes; ++i) order.push_back(3 + 2 * i);
+  Shape filters{groups * mil::product(strides) * split[2], split[1]};
+  filters.append(taps);
+  weight = mil::transpose(mil::reshape(mil::pad(weight, pad, "constant", 0), split), order);
+  return mil::reverse(mil::reshape(weight, filters), mil::iota(2, 2 + axes));
+}
+
+// From [N, positions..., group * phases * channel] to [N, position * phase..., group * channel].
+Value interleave_phases(Value y, const Ints& strides, int64_t groups) {
+  const auto axes = static_cast<int64_t>(strides.size());
+  Shape split = y.shape(), merged = y.shape();
+  merged.back() /= mil::product(strides);
+  split.back() = groups;
+  split.append(strides);
+  split.push_back(merged.back() / groups);
+  Ints order{0};
+  for (int64_t i = 0; i < axes; ++i) {
+    order.append(Ints{1 + i, axes + 2 + i});
+    merged[1 + i] *= strides[i];
+  }
+  order.append(Ints{axes + 1, 2 * axes + 2});
+  return mil::reshape(mil::transpose(mil::reshape(y, split), order), merged);
+}
+
+}  // namespace
+
+void detail::conv_last_type(const Op& op, mil::OutputTypes& out) {
+  add_output(op, op[kWeight].dim(op.is(depthwise_last) ? -1 : 0), out);
+}
+void detail::pool_last_type(const Op& op, mil::OutputTypes& out) { add_output(op, op[0].dim(-1), out); }
+void detail::moments_last_type(const Op& op, mil::OutputTypes& out) {
+  Shape shape = op[0].shape();
+  std::fill(shape.begin() + 1, shape.end() - 1, 1);
+  out.add(DType::fp32, shape);
+  out.add(DType::fp32, shape);
+}
+
+Window window_of(const Op& op) { return {op, input_sizes(op), output_sizes(op), kernel_sizes(op)}; }
+
+Value to_channels_last(Value x) { return mil::move_axis(x, 1, -1); }
+Value to_channels_first(Value x) { return mil::move_axis(x, -1, 1); }
+
+Value repeat_channels(Value x, int64_t times) {
+  Shape shape = x.shape();
+  shape.back() *= times;
+  return times == 1 ? x : mil::reshape(mil::tile(mil::reshape(x, {x.count(), 1}), {1, times}), shape);
+}
+
+Value convolve_last(Value x, Value weight, Value bias, const Ints& strides, const Ints& pad,
+                    const Ints& dilations, int64_t groups) {
+  // The kernels skip taps over padding, but zero times an infinity or a NaN is NaN.
+  if (const Ints none(pad.size(), 0); pad != none && !mil::is_finite(weight)) {
+    Ints amounts{0, 0};
+    amounts.append(pad);
+    amounts.append(Ints{0, 0});
+    return convolve_last(mil::pad(x, amounts, "constant", 0), weight, bias, strides, none, dilations, groups);
+  }
+  if (groups == 1 || weight.dim(1) > 1) {
+    return conv_last(x, weight, bias, {}, {}, 0, 0, 0, strides, pad, dilations, groups);
+  }
+  const int64_t channels = weight.dim(0);
+  return depthwise_last(repeat_channels(x, channels / groups), mil::move_axis(mil::squeeze(weight, 1), 0, -1),
+                        bias, {}, {}, 0, 0, 0, strides, pad, dilations, channels);
+}
+
+namespace {
+
+// The outputs at each offset within a stride are a plain convolution of the input.
+Value convolve_by_phase(Value x, Value weight, Value bias, const Ints& strides, const Ints& pad,
+                        const Ints& dilations, int64_t groups) {
+  const size_t axes = strides.size();
+  Ints zeros(axes, 1), gaps = dilations, margins;
+  for (size_t i = 0; i < axes; ++i) {
+    if (strides[i] > 1) std::swap(zeros[i], gaps[i]);
+  }
+  weight = dilate(weight, zeros);
+  const Value filters = filters_by_phase(weight, strides, groups);
+
+  // Positions that the crop would remove with all their phases are not computed.
+  Ints begin(axes + 2, 0), end{x.dim(0)};
+  for (size_t i = 0; i < axes; ++i) {
+    const int64_t in = x.dim(1 + i), reach = (filters.dim(2 + i) - 1) * gaps[i];
+    const int64_t stop = (in - 1) * strides[i] + (weight.dim(2 + i) - 1) * gaps[i] + 1 - pad[2 * i + 1];
+    const int64_t skipped = std::min(pad[2 * i] / strides[i], reach);
+    margins.append(Ints{reach - skipped, std::max<int64_t>(mil::ceil_div(stop, strides[i]) - in, 0)});
+    begin[1 + i] = pad[2 * i] - skipped * strides[i];
+    end.push_back(stop - skipped * strides[i]);
+  }
+  end.push_back(weight.dim(1) * groups);
+  if (bias) {
+    bias = mil::tile(mil::reshape(bias, {groups, weight.dim(1)}), {1, mil::product(strides)});
+    bias = mil::reshape(bias, {bias.count()});
+  }
+  const Value y = convolve_last(x, filters, bias, Ints(axes, 1), margins, gaps, groups);
+  return mil::slice_by_index(interleave_phases(y, strides, groups), begin, end, Ints(axes + 2, 1));
+}
+
+}  // namespace
+
+Value convolve_transposed_last(Value x, Value weight, Value bias, const Ints& strides, const Ints& pad,
+                               const Ints& dilations, int64_t groups) {
+  const Value y = convolve_by_phase(x, weight, bias, strides, pad, dilations, groups);
+  bool adds_zero_taps = false;
+  for (size_t i = 0; i < strides.size(); ++i)
+    adds_zero_taps |= strides[i] > 1 && (weight.dim(2 + i) % strides[i] != 0 || dilations[i] > 1);
+  if (!adds_zero_taps && mil::is_finite(weight)) return y;
+  return repair_transposed(y, x, weight, bias, strides, pad, dilations, groups);
+}
+
+}  // namespace coreml_ep::cpu

@@ -1,0 +1,203 @@
+// LSTM and GRU. One large product gives every step's input to the gates of all directions, and each step adds
+// the product of the last state with the recurrent weight, which is packed gate by gate. Threads take whole
+// sequences while that weight fits one core's cache. Otherwise they share the hidden units of each step.
+#include "mil/ops/recurrent.h"
+
+#include <cstring>
+
+#include "cpu/machine/isa.h"
+#include "cpu/steps/matmul/gemm.h"
+
+namespace coreml_ep::cpu {
+namespace {
+
+constexpr int64_t kCachedFloats = 160 << 10;
+constexpr Activation kSigmoid{Activation::Kind::sigmoid}, kTanh{Activation::Kind::tanh};
+
+enum Operand : uint8_t { kX, kInitialH, kInitialC, kMemoryBias = kInitialC, kWeight, kRecurrence, kBias };
+
+struct Layer {
+  int64_t steps, batch, features, hidden, directions, gates;
+  bool reverse;
+  PackedWeight weight, recurrence;
+
+  Layer(const Op& op, int64_t gates)
+      : steps(op[kX].dim(0)),
+        batch(op[kX].dim(1)),
+        features(op[kX].dim(2)),
+        hidden(op[kRecurrence].dim(-1)),
+        directions(op.is(mil::lstm) ? 1 : op[kRecurrence].dim(0)),
+        gates(gates),
+        reverse(!op.is(mil::lstm) && op.flag("reverse")) {
+    if (!op[kWeight].constant() || !op[kRecurrence].constant())
+      fail("a recurrent layer needs constant weights");
+    weight = pack_constant(op[kWeight].constant(), true, features, width());
+    recurrence = pack_constant(op[kRecurrence].constant(), true, hidden, hidden);
+  }
+
+  int64_t width() const { return directions * gates * hidden; }  // of a row of sums
+  int64_t state_size() const { return directions * batch * hidden; }
+  int64_t sums_size() const { return steps * batch * width(); }
+};
+
+// One step of some sequences in one direction. The pointers are those of the first sequence.
+struct Tick {
+  const Layer& layer;
+  const Threads& threads;
+  int64_t direction, rows;
+  int64_t state_offset;  // in a tensor [D, B, H]
+  float* sums;
+  const float* last;
+  float* next;
+
+  float* gate(int64_t index, int64_t row = 0) const {
+    return sums + row * layer.width() + index * layer.hidden;
+  }
+
+  // Calls body(first, count) over the hidden units, in whole panels.
+  template <class Body>
+  void for_units(const Body& body) const {
+    const int64_t panel = panel_width(), cost = (rows + 2) * layer.gates * layer.hidden * panel / 3;
+    threads.for_ranges(mil::ceil_div(layer.hidden, panel), cost, [&](int64_t begin, int64_t end) {
+      body(begin * panel, std::min(end * panel, layer.hidden) - begin * panel);
+    });
+  }
+
+  void recur(int64_t index, const float* state, float* out, int64_t stride, const Epilogue& epilogue,
+             int64_t first, int64_t count) const {
+    const int64_t n = layer.hidden;
+    const float* weight = layer.recurrence.get() + (direction * layer.gates + index) * packed_size(n, n);
+    multiply({rows, n, n, state, n, weight, out, stride, epilogue}, Block{0, rows, first, count});
+  }
+
+  // Completes a gate for some of the units.
+  void open(int64_t index, const Activation& activation, const float* state, int64_t first,
+            int64_t count) const {
+    const int64_t stride = layer.width();
+    recur(index, state, gate(index), stride,
+          {.residual = gate(index), .residual_stride = stride, .activation = activation}, first, count);
+  }
+};
+
+void combine(Arithmetic op, const float* x, const float* y, float* out, int64_t count) {
+  kernels<ElementwiseKernels>().combine(op, x, 1, y, 1, out, count);
+}
+
+void activate(const Activation& activation, const float* x, float* out, int64_t count) {
+  kernels<ElementwiseKernels>().activate(activation, x, out, count);
+}
+
+// The input gate is first and the candidate last; the forget and output gates come in either order.
+void lstm_step(const Tick& tick, float* cells, int64_t forget_gate) {
+  tick.for_units([&](int64_t first, int64_t count) {
+    for (int64_t i = 0; i < 4; ++i) tick.open(i, i < 3 ? kSigmoid : kTanh, tick.last, first, count);
+    for (int64_t row = 0, at = first; row < tick.rows; ++row, at += tick.layer.hidden) {
+      const auto gate = [&](int64_t index) { return tick.gate(index, row) + first; };
+      combine(Arithmetic::mul, gate(0), gate(3), gate(3), count);
+      combine(Arithmetic::mul, gate(forget_gate), cells + at, cells + at, count);
+      combine(Arithmetic::add, gate(3), cells + at, cells + at, count);
+      activate(kTanh, cells + at, gate(3), count);
+      combine(Arithmetic::mul, gate(3 - forget_gate), gate(3), tick.next + at, count);
+    }
+  });
+}
+
+// `memory` is room for a state. Without `linear_before_reset`, the candidate waits for all units' resets.
+void gru_step(const Tick& tick, float* memory, const float* memory_bias, bool linear_before_reset) {
+  const int64_t hidden = tick.layer.hidden;
+  const auto blend = [&](int64_t row, int64_t first, int64_t count) {
+    const float* candidate = tick.gate(2, row) + first;
+    float* next = tick.next + row * hidden + first;
+    combine(Arithmetic::sub, tick.last + row * hidden + first, candidate, next, count);
+    combine(Arithmetic::mul, next, tick.gate(0, row) + first, next, count);
+    combine(Arithmetic::add, next, candidate, next, count);
+  };
+  tick.for_units([&](int64_t first, int64_t count) {
+    for (int64_t i = 0; i < 2; ++i) tick.open(i, kSigmoid, tick.last, first, count);
+    if (linear_before_reset) tick.recur(2, tick.last, memory, hidden, {.bias = memory_bias}, first, count);
+    for (int64_t row = 0, at = first; row < tick.rows; ++row, at += hidden) {
+      float* candidate = tick.gate(2, row) + first;
+      combine(Arithmetic::mul, tick.gate(1, row) + first, (linear_before_reset ? memory : tick.last) + at,
+              memory + at, count);
+      combine(Arithmetic::add, candidate, linear_before_reset ? memory + at : memory_bias + first, candidate,
+              count);
+      if (!linear_before_reset) continue;
+      activate(kTanh, candidate, candidate, count);
+      blend(row, first, count);
+    }
+  });
+  if (linear_before_reset) return;
+  tick.for_units([&](int64_t first, int64_t count) {
+    tick.open(2, kTanh, memory, first, count);
+    for (int64_t row = 0; row < tick.rows; ++row) blend(row, first, count);
+  });
+}
+
+// Writes the sequence and the last h. The sums stand at the start of the scratch memory.
+template <class Advance>
+void run_layer(const Layer& l, const Call& call, const Advance& advance) {
+  auto* sums = reinterpret_cast<float*>(call.scratch);
+  multiply({l.steps * l.batch,
+            l.width(),
+            l.features,
+            call.in(kX),
+            l.features,
+            l.weight.get(),
+            sums,
+            l.width(),
+            {.bias = call.in(kBias)}},
+           call.threads);
+
+  const auto run = [&](int64_t direction, int64_t row, int64_t end, const Threads& threads) {
+    Tick tick{l, threads, direction, end - row, (direction * l.batch + row) * l.hidden};
+    tick.last = call.in(kInitialH) + tick.state_offset;
+    for (int64_t i = 0; i < l.steps; ++i, tick.last = tick.next) {
+      const int64_t t = direction == 1 || l.reverse ? l.steps - 1 - i : i;
+      tick.sums = sums + (t * l.batch + row) * l.width() + direction * l.gates * l.hidden;
+      tick.next = call.out(0) + t * l.state_size() + tick.state_offset;
+      advance(tick);
+    }
+    std::memcpy(call.out(1) + tick.state_offset, tick.last, tick.rows * l.hidden * sizeof(float));
+  };
+  const int64_t parts = std::min(mil::ceil_div(call.threads.count(), l.directions), l.batch);
+  if (l.directions * parts == 1 || l.gates * l.hidden * l.hidden > kCachedFloats) {
+    for (int64_t direction = 0; direction < l.directions; ++direction)
+      run(direction, 0, l.batch, call.threads);
+    return;
+  }
+  call.threads.for_each(l.directions * parts, [&](int64_t i) {
+    run(i / parts, l.batch * (i % parts) / parts, l.batch * (i % parts + 1) / parts, Threads());
+  });
+}
+
+Step step_of(const Layer& l, std::function<void(const Call&)> run) {
+  return {.run = std::move(run),
+          .scratch_bytes = (l.sums_size() + l.state_size()) * sizeof(float),
+          .packed = 1 << kWeight | 1 << kRecurrence,
+          .flops = 2 * l.sums_size() * (l.features + l.hidden)};
+}
+
+Step lstm(const Op& op) {
+  const Layer l(op, 4);
+  return step_of(l, [l, forget_gate = op.is(mil::lstm) ? 1 : 2](const Call& call) {
+    std::memcpy(call.out(2), call.in(kInitialC), l.state_size() * sizeof(float));
+    run_layer(l, call,
+              [&](const Tick& tick) { lstm_step(tick, call.out(2) + tick.state_offset, forget_gate); });
+  });
+}
+
+Step gru(const Op& op) {
+  const Layer l(op, 3);
+  return step_of(l, [l, linear_before_reset = op.flag("linear_before_reset")](const Call& call) {
+    float* memory = reinterpret_cast<float*>(call.scratch) + l.sums_size();
+    run_layer(l, call, [&](const Tick& tick) {
+      gru_step(tick, memory + tick.state_offset, call.in(kMemoryBias) + tick.direction * l.hidden,
+               linear_before_reset);
+    });
+  });
+}
+
+const Steps kSteps{{&mil::lstm, lstm}, {&mil::lstm_layer, lstm}, {&mil::gru_layer, gru}};
+
+}  // namespace
+}  // namespace coreml_ep::cpu

@@ -1,0 +1,50 @@
+// A plain copy of what the provider needs of an ONNX graph, free of ONNX Runtime's types and lifetimes.
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "mil/constant.h"
+#include "mil/types.h"
+
+namespace coreml_ep::onnx {
+
+// For a value of ONNX's TensorProto.DataType: our type if we have one, and ONNX's name ("double").
+std::optional<mil::DType> dtype_of_onnx(int64_t code);
+std::string onnx_type_name(int64_t code);
+
+struct GraphValue {
+  std::string name;
+  int onnx_type = 0;  // 0 if unknown, and for sequences, maps and optionals
+  std::optional<mil::Shape>
+      shape;  // as declared, so perhaps stale; -1 is unknown; absent for an unknown rank
+  bool is_constant = false;
+  mil::ConstantRef data;  // of a constant; the capability check has it only up to Constant::kSmall bytes
+};
+
+struct TensorAttribute {
+  int onnx_type = 0;
+  mil::Shape shape;
+  mil::ConstantRef data;  // null if we lack the type
+};
+
+// monostate stands for kinds that no builder reads, such as graphs.
+using Attribute = std::variant<std::monostate, int64_t, float, std::string, mil::Ints, std::vector<float>,
+                               std::vector<std::string>, TensorAttribute>;
+
+struct GraphNode {
+  std::string name, domain, op_type;  // the default domain is ""
+  int opset = 0;                      // the version that the operator's schema dates from
+  std::vector<int> inputs, outputs;   // indices into Graph::values; -1 for an absent one
+  std::vector<int> implicit_inputs;   // what its bodies read from this graph
+  std::vector<std::pair<std::string, Attribute>> attributes;
+};
+
+struct Graph {
+  std::vector<GraphValue> values;
+  std::vector<GraphNode> nodes;  // producers first
+  std::vector<int> inputs, outputs;
+};
+
+}  // namespace coreml_ep::onnx

@@ -1,0 +1,248 @@
+// ONNX's Attention and RotaryEmbedding, and the vocabulary of attention.h.
+#include "onnx/ops/attention.h"
+
+#include <cmath>
+
+#include "mil/ops/linear.h"
+#include "mil/ops/reduction.h"
+#include "mil/ops/tensor.h"
+
+namespace coreml_ep::onnx {
+
+void expect_rank(Value x, int64_t rank, const char* name) {
+  if (x && x.rank() != rank) fail(name, " must have rank ", rank, ", but is ", x.shape());
+}
+
+Value with_heads(Value x, int64_t heads) {
+  if (x.rank() != 3 || heads < 1 || x.dim(2) % heads != 0) {
+    fail("cannot split ", x.shape(), " into ", heads, " heads");
+  }
+  return mil::reshape(x, {x.dim(0), x.dim(1), heads, x.dim(2) / heads});
+}
+
+Value split_heads(Value x, int64_t heads) { return mil::transpose(with_heads(x, heads), {0, 2, 1, 3}); }
+
+Value merge_heads(Value x) {
+  return mil::reshape(mil::transpose(x, {0, 2, 1, 3}), {x.dim(0), x.dim(2), x.dim(1) * x.dim(3)});
+}
+
+Value after_past(Value past, Value x) { return past ? mil::concat({past, x}, 2) : x; }
+
+Value rotate(Value x, Value cos, Value sin, bool interleaved) {
+  const int64_t half = cos.dim(-1), size = x.dim(-1), pair_axis = interleaved ? -1 : -2;
+  if (2 * half > size || sin.shape() != cos.shape() ||
+      mil::broadcast(x.shape().first(3), cos.shape().first(3)) != x.shape().first(3)) {
+    fail("the tables ", cos.shape(), " and ", sin.shape(), " cannot rotate ", x.shape());
+  }
+  const auto join = [&](Value first, Value second) {
+    const Value pairs = mil::concat({unsqueeze(first, pair_axis), unsqueeze(second, pair_axis)}, pair_axis);
+    return mil::reshape(pairs, {first.dim(0), first.dim(1), first.dim(2), 2 * half});
+  };
+  const Value part = slice(x, -1, 0, 2 * half);
+  Shape paired = x.shape().first(3);
+  paired.append(interleaved ? Shape{half, 2} : Shape{2, half});
+  const Value swapped = mil::reshape(mil::reverse(mil::reshape(part, paired), {pair_axis}), part.shape());
+  const Value turned = part * join(cos, cos) + swapped * join(-sin, sin);
+  return mil::concat({turned, slice(x, -1, 2 * half, size)}, -1);
+}
+
+Value positions_from(Value starts, int64_t count) {
+  return mil::reshape(starts, {starts.count(), 1, 1, 1}) +
+         mil::reshape(arange(starts.builder(), count), {count, 1});
+}
+
+Attention::Attention(Value query, Value key, Value value, double scale)
+    : query(query), key(key), value(value), scale(scale) {
+  if (query.rank() != 4 || key.rank() != 4 || value.rank() != 4 || key.dim(1) < 1 ||
+      query.dim(0) != key.dim(0) || query.dim(1) % key.dim(1) != 0 || query.dim(3) != key.dim(3) ||
+      key.shape().first(3) != value.shape().first(3)) {
+    fail("the query ", query.shape(), ", key ", key.shape(), " and value ", value.shape(), " do not fit");
+  }
+  if (scale == 0) this->scale = 1 / std::sqrt(static_cast<double>(query.dim(3)));
+}
+
+void Attention::add_bias(Value term) {
+  if (!term) return;
+  const Shape scores{query.dim(0), query.dim(1), query.dim(2), key.dim(2)};
+  if (mil::broadcast(scores, term.shape()) != scores) {
+    fail("the mask ", term.shape(), " does not fit scores of shape ", scores);
+  }
+  term = with_rank(mil::cast(term, query.dtype()), 4);
+  bias = bias ? bias + term : term;
+}
+
+void Attention::allow(Value condition, double otherwise) {
+  add_bias(mil::select(condition, like(query, 0), like(query, otherwise)));
+  if (discards) kept = kept ? mil::logical_and(kept, condition) : condition;
+}
+
+Value Attention::key_positions() const { return arange(key.builder(), key.dim(2)); }
+
+void Attention::allow_window(Value positions, int64_t before, int64_t after) {
+  const int64_t reach = query.dim(2) + key.dim(2);  // no key is further away, and it keeps int32 in range
+  Value inside;
+  if (before >= 0) inside = mil::greater_equal(key_positions(), positions - std::min(before, reach));
+  if (after >= 0) {
+    const Value early = mil::less_equal(key_positions(), positions + std::min(after, reach));
+    inside = inside ? mil::logical_and(inside, early) : early;
+  }
+  if (inside) allow(inside);
+}
+
+Attention::Steps Attention::step_by_step() const {
+  const int64_t batch = query.dim(0), heads = query.dim(1), length = query.dim(2), keys = key.dim(2);
+  Attention masks = *this;
+  if (causal_offset) {
+    masks.allow_window(positions_from(query.builder().integer(*causal_offset, DType::int32), length), -1, 0);
+  }
+  // The queries that share a key head form one matrix.
+  const auto times = [&](Value x, Value y, bool transpose) {
+    const Value rows = mil::reshape(x, {batch, y.dim(1), heads / y.dim(1) * length, x.dim(3)});
+    const Value product = mil::matmul(rows, y, false, transpose);
+    return mil::reshape(product, {batch, heads, length, product.dim(3)});
+  };
+  Steps steps;
+  steps.scaled = times(query * scale, key, true);
+  steps.capped = softcap > 0 ? mil::tanh(steps.scaled / softcap) * softcap : steps.scaled;
+  steps.masked = masks.kept ? mil::select(masks.kept, steps.capped, like(query, 0)) : steps.capped;
+  if (masks.bias) steps.masked = steps.masked + masks.bias;
+  Values scores{steps.masked};
+  if (sink) scores.push_back(broadcast_to(along_axis(sink, 1, 4), {batch, heads, length, 1}));
+  steps.weights = slice(mil::softmax(mil::concat(scores, 3), 3), 3, 0, keys);
+  steps.output = times(steps.weights, value, false);
+  return steps;
+}
+
+Value Attention::output() const {
+  if (softcap > 0 || sink || key.count() == 0) return step_by_step().output;
+  const bool causal = causal_offset && *causal_offset + 1 < key.dim(2);
+  Value keep;
+  if (kept || (discards && causal))
+    keep = with_rank(kept ? mil::cast(kept, query.dtype()) : like(query, 1), 4);
+  return mil::attention(query, key, value, bias, keep, scale, causal, causal ? *causal_offset : 0);
+}
+
+namespace {
+
+// A mask may stop short of the last keys, which are then hidden.
+void apply_mask(Attention& attention, Value mask) {
+  if (mask.rank() == 0) fail("attn_mask must not be a scalar");
+  if (mask.dtype() == DType::boolean) {
+    mask = mil::select(mask, like(attention.query, 0), like(attention.query, kMasked));
+  }
+  Ints pad(2 * mask.rank());
+  pad.back() = std::max<int64_t>(attention.key.dim(2) - mask.dim(-1), 0);
+  attention.add_bias(mil::pad(mil::cast(mask, attention.query.dtype()), pad, "constant", kMasked));
+}
+
+// Gives a query that may see no key a finite bias, and returns which queries those are, or null for none.
+Value free_blind_queries(Attention& attention) {
+  if (!attention.bias || attention.bias.count() == 0) return {};
+  Attention all = attention;
+  if (all.causal_offset) {
+    const Value start = all.query.builder().integer(*all.causal_offset, DType::int32);
+    all.allow_window(positions_from(start, all.query.dim(2)), -1, 0);
+  }
+  const Value blind = mil::equal(mil::reduce_max(all.bias, {3}, true), like(all.bias, kMasked));
+  if (blind.constant() && !blind.ints().contains(1)) return {};
+  attention.bias = mil::select(blind, like(all.bias, 0), all.bias);
+  return blind;
+}
+
+Emitter attention(Node& node) {
+  const bool causal = node.flag("is_causal");
+  const int64_t query_heads = node.integer("q_num_heads", 0), key_heads = node.integer("kv_num_heads", 0);
+  const int64_t before = node.integer("left_window_size", -1), after = node.integer("right_window_size", -1);
+  const int64_t shown = node.integer("qk_matmul_output_mode", 0);
+  const float scale = node.real("scale", 0), softcap = node.real("softcap", 0);
+  const bool shows_scores = node.has_output(3);
+  node.ignore("softmax_precision");  // the CPU uses fp32, and Core ML treats a type as a minimum
+  if (shown < 0 || shown > 3) node.refuse("its qk_matmul_output_mode is ", shown);
+  if (node.has_input(4) != node.has_input(5)) node.refuse("it has only one of past_key and past_value");
+  if (node.has_input(4) && node.has_input(6)) node.refuse("it has both a past and nonpad_kv_seqlen");
+
+  return [=](Builder& b, Inputs in) -> Outputs {
+    const bool flat = in[0].rank() == 3;
+    const auto heads = [&](Value x, int64_t count) { return flat ? split_heads(x, count) : x; };
+    const DType dtype = in[0].dtype();
+    const Value keys = after_past(in[4], heads(in[1], key_heads));
+    const Value values = after_past(in[5], heads(in[2], key_heads));
+    Attention attention(heads(in[0], query_heads), keys, mil::cast(values, dtype), scale);
+    attention.softcap = softcap;
+    if (in[3]) apply_mask(attention, in[3]);
+
+    const int64_t length = attention.query.dim(2), past = in[4] ? in[4].dim(2) : 0;
+    if (in[6]) {
+      const Value valid = mil::cast(in[6], DType::int32);
+      attention.allow(mil::less(attention.key_positions(), positions_from(valid, 1)));
+      attention.allow_window(positions_from(valid - length, length), before, causal ? 0 : after);
+    } else {
+      attention.allow_window(positions_from(b.integer(past, DType::int32), length), before, after);
+      if (causal) attention.causal_offset = past;
+    }
+
+    Attention guarded = attention;
+    const Value blind = free_blind_queries(guarded);
+    const auto or_zero = [&](Value x) { return blind ? mil::select(blind, like(x, 0), x) : x; };
+    Value scores;
+    if (shows_scores && shown == 3) {
+      scores = or_zero(guarded.step_by_step().weights);
+    } else if (shows_scores) {
+      const Attention::Steps steps = attention.step_by_step();
+      scores = shown == 0 ? steps.scaled : shown == 1 ? steps.capped : steps.masked;
+    }
+    const Value y = or_zero(shows_scores ? guarded.step_by_step().output : guarded.output());
+    return {flat ? merge_heads(y) : y, keys, values, scores};
+  };
+}
+
+// x is [B, S, heads * size] or [B, heads, S, size], and the tables are [B or 1, S, pairs].
+Value rotate_heads(Value x, Value cos, Value sin, int64_t heads, int64_t rotated, bool interleaved) {
+  const bool flat = x.rank() == 3;
+  if (!flat) expect_rank(x, 4, "the input");
+  const Value split = flat ? with_heads(x, heads) : x;
+  const int64_t pairs = (rotated > 0 ? rotated : split.dim(3)) / 2;
+  const auto table = [&](Value rows) {
+    expect_rank(rows, 3, "a table at the tokens' positions");
+    if (rows.dim(2) < pairs) fail("a table of ", rows.dim(2), " columns cannot rotate ", pairs, " pairs");
+    return unsqueeze(slice(rows, 2, 0, pairs), flat ? 2 : 1);
+  };
+  return mil::reshape(rotate(split, table(cos), table(sin), interleaved), x.shape());
+}
+
+Emitter rotary_embedding(Node& node) {
+  const int64_t heads = node.integer("num_heads", 0), rotated = node.integer("rotary_embedding_dim", 0);
+  const bool interleaved = node.flag("interleaved");
+  return [=](Builder&, Inputs in) {
+    const auto rows = [&](Value table) { return in[3] ? mil::gather(table, in[3], 0) : table; };
+    return rotate_heads(in[0], rows(in[1]), rows(in[2]), heads, rotated, interleaved);
+  };
+}
+
+// Here one position stands for the first of a run, and the tables may imply the number of heads.
+Emitter contrib_rotary_embedding(Node& node) {
+  const int64_t heads = node.integer("num_heads", 0), rotated = node.integer("rotary_embedding_dim", 0);
+  const bool interleaved = node.flag("interleaved");
+  if (node.flag("is_packed_batching")) node.refuse("its batch is packed");
+  if (node.real("scale", 1) != 1) node.refuse("it scales its positions");
+  return [=](Builder& b, Inputs in) {
+    const Value x = in[0], cos = in[2], sin = in[3];
+    expect_rank(cos, 2, "cos_cache");
+    Value positions = in[1];
+    if (positions.rank() < 2) {
+      positions = mil::reshape(positions, {1, 1}) + arange(b, x.dim(-2), positions.dtype());
+    }
+    const int64_t count = heads > 0 ? heads : x.dim(-1) / std::max<int64_t>(2 * cos.dim(1), 1);
+    return rotate_heads(x, mil::gather(cos, positions, 0), mil::gather(sin, positions, 0), count, rotated,
+                        interleaved);
+  };
+}
+
+const Operators kOperators{
+    {"Attention", attention},
+    {"RotaryEmbedding", rotary_embedding},
+    {"com.microsoft.RotaryEmbedding", contrib_rotary_embedding},
+};
+
+}  // namespace
+}  // namespace coreml_ep::onnx

@@ -1,0 +1,156 @@
+// The activations, products and normalisations that ONNX Runtime's optimisers fuse. They are taken apart
+// again, because each back end has fusions of its own.
+#include "mil/ops/linear.h"
+#include "mil/ops/reduction.h"
+#include "mil/ops/tensor.h"
+#include "onnx/ops/quantization.h"
+#include "onnx/ops/window.h"
+
+namespace coreml_ep::onnx {
+namespace {
+
+Value plus(Value x, Value term) { return term ? x + term : x; }
+
+NodeBuilder biased_gelu(std::string_view mode) {
+  return [=](Node&) { return [=](Builder&, Inputs in) { return mil::gelu(plus(in[0], in[1]), mode); }; };
+}
+
+Emitter quick_gelu(Node& node) {
+  const float alpha = node.real("alpha", 1.702F);
+  return [=](Builder&, Inputs in) {
+    return alpha == 1 ? mil::silu(in[0]) : in[0] * mil::sigmoid(in[0] * alpha);
+  };
+}
+
+Emitter fused_matmul(Node& node) {
+  const float alpha = node.real("alpha", 1);
+  const bool transpose_a = node.flag("transA"), transpose_b = node.flag("transB");
+  const bool rows_first_a = node.flag("transBatchA"), rows_first_b = node.flag("transBatchB");
+  return [=](Builder&, Inputs in) {
+    const Value a = rows_first_a ? move_axis(in[0], 0, -2) : in[0];
+    const Value b = rows_first_b ? move_axis(in[1], 0, -2) : in[1];
+    const auto flip = [](Value x, bool wanted) { return wanted && x.rank() > 1 ? move_axis(x, -1, -2) : x; };
+    const Value y = a.rank() > 1 && b.rank() > 1 ? mil::matmul(a, b, transpose_a, transpose_b)
+                                                 : dot(flip(a, transpose_a), flip(b, transpose_b));
+    return alpha == 1 ? y : y * alpha;
+  };
+}
+
+std::function<Value(Value)> named_activation(Node& node, const std::vector<float>& parameters) {
+  const std::string name = node.text("activation", "");
+  const size_t count = parameters.size();
+  const float alpha = count > 0 ? parameters[0] : 0, beta = count > 1 ? parameters[1] : 0;
+  if (name.empty()) return [](Value x) { return x; };
+  if (name == "Relu") return [](Value x) { return mil::relu(x); };
+  if (name == "Tanh") return [](Value x) { return mil::tanh(x); };
+  if (name == "Sigmoid") return [](Value x) { return mil::sigmoid(x); };
+  if (name == "LeakyRelu" && count > 0) return [=](Value x) { return mil::leaky_relu(x, alpha); };
+  if (name == "Clip" && count > 1 && alpha < beta) return [=](Value x) { return mil::clip(x, alpha, beta); };
+  if (name == "HardSigmoid" && count > 1) return [=](Value x) { return mil::sigmoid_hard(x, alpha, beta); };
+  node.refuse("its activation ", name, " with ", count, " parameters is not supported");
+}
+
+Emitter fused_conv(Node& node) {
+  const ConvAttributes attributes(node);
+  const auto activate = named_activation(
+      node, node.find<std::vector<float>>("activation_params").value_or(std::vector<float>()));
+  return [=](Builder&, Inputs in) { return activate(plus(attributes.convolve(in[0], in[1], in[2]), in[3])); };
+}
+
+Emitter fused_gemm(Node& node) {
+  const float alpha = node.real("alpha", 1), beta = node.real("beta", 1);
+  const bool transpose_a = node.flag("transA"), transpose_b = node.flag("transB");
+  std::vector<float> parameters;
+  for (const char* name : {"activation_alpha", "activation_beta"}) {
+    if (const auto value = node.find<float>(name)) parameters.push_back(*value);
+  }
+  node.ignore("activation_gamma");  // only Selu has one, and named_activation refuses that
+  const auto activate = named_activation(node, parameters);
+  return [=](Builder&, Inputs in) {
+    const auto times = [](Value x, float factor) { return !x || factor == 1 ? x : x * factor; };
+    const Value product = mil::matmul(in[0], in[1], transpose_a, transpose_b);
+    return activate(plus(times(product, alpha), times(in[2], beta)));
+  };
+}
+
+Value inverse_root_mean_square(Value x, const Ints& axes, float epsilon) {
+  const Value wide = mil::cast(x, DType::fp32);
+  return mil::rsqrt(mil::reduce_mean(wide * wide, axes, true) + epsilon);
+}
+
+Emitter simplified_layer_norm(Node& node) {
+  const int64_t axis = node.integer("axis", -1);
+  const float epsilon = node.real("epsilon", 1e-5F);
+  const bool shows_statistics = node.has_output(1);
+  node.ignore("stash_type");
+  return [=](Builder&, Inputs in) -> Outputs {
+    const Value x = mil::cast(in[0], in[1].dtype() == in[0].dtype() ? in[0].dtype() : DType::fp32);
+    const Value gamma = mil::cast(in[1], x.dtype());
+    const Ints axes = mil::iota(mil::wrap_axis(axis, x.rank()), x.rank());
+    const Value y = gamma.shape() == x.shape().from(axes[0]) ? mil::rms_norm(x, gamma, axes, epsilon)
+                                                             : mil::rms_norm(x, {}, axes, epsilon) * gamma;
+    return {mil::cast(y, in[1].dtype()),
+            shows_statistics ? inverse_root_mean_square(x, axes, epsilon) : Value()};
+  };
+}
+
+// The simplified form does not subtract the mean and has no beta.
+NodeBuilder skip_layer_norm(bool simplified) {
+  return [=](Node& node) -> Emitter {
+    const float epsilon = node.real("epsilon", 1e-12F);
+    const bool shows_statistics = node.has_output(1) || node.has_output(2);
+    return [=](Builder&, Inputs in) -> Outputs {
+      const Value sum = plus(in[0], in[simplified ? 3 : 4]) + in[1];
+      const Value y = simplified ? mil::rms_norm(sum, in[2], {-1}, epsilon)
+                                 : mil::layer_norm(sum, in[2], in[3], {-1}, epsilon);
+      if (!shows_statistics) return {y, {}, {}, sum};
+      const Value wide = mil::cast(sum, DType::fp32);
+      Value mean = mil::reduce_mean(wide, {-1}, true);
+      if (simplified) mean = full(like(mean, 0), mean.shape());
+      return {y, mean, inverse_root_mean_square(wide - mean, {-1}, epsilon), sum};
+    };
+  };
+}
+
+// Sums the embeddings of words, positions and segments, and counts each entry's tokens. In the quantised form
+// the five tables are bytes, and their scales and then their zero points follow the mask.
+NodeBuilder embed_layer_norm(bool quantized) {
+  return [=](Node& node) -> Emitter {
+    const float epsilon = node.real("epsilon", 1e-12F);
+    node.ignore("mask_index_type");
+    if (node.has_input(1) != node.has_input(4)) node.refuse("it has only one of segment ids and embeddings");
+    return [=](Builder& b, Inputs in) -> Outputs {
+      const auto table = [&](size_t i) {
+        return quantized ? dequantize(in[i], {in[i + 6], in[i + 11]}) : in[i];
+      };
+      const Value words = in[0], mask = in[7];
+      if (words.rank() != 2) fail("input_ids must have rank 2, but is ", words.shape());
+      const Value places =
+          in[8] && !quantized ? mil::gather(in[3], in[8], 0) : slice(table(3), 0, 0, words.dim(1));
+      Value sum = mil::gather(table(2), words, 0) + places;
+      if (in[1]) sum = sum + mil::gather(table(4), in[1], 0);
+      const Value lengths =
+          mask ? mil::reduce_sum(mil::cast(mil::equal(mask, like(mask, 1)), DType::int32), {1}, false)
+               : full(b.integer(0, DType::int32), {words.dim(0)});
+      return {mil::layer_norm(sum, table(5), table(6), {-1}, epsilon), lengths, sum};
+    };
+  };
+}
+
+const Operators kOperators{
+    {"com.microsoft.Gelu", biased_gelu(mil::kGeluExact)},
+    {"com.microsoft.BiasGelu", biased_gelu(mil::kGeluExact)},
+    {"com.microsoft.FastGelu", biased_gelu(mil::kGeluTanh)},
+    {"com.microsoft.QuickGelu", quick_gelu},
+    {"com.microsoft.FusedMatMul", fused_matmul},
+    {"com.microsoft.FusedConv", fused_conv},
+    {"com.microsoft.FusedGemm", fused_gemm},
+    {"SimplifiedLayerNormalization", simplified_layer_norm},
+    {"com.microsoft.SkipLayerNormalization", skip_layer_norm(false)},
+    {"com.microsoft.SkipSimplifiedLayerNormalization", skip_layer_norm(true)},
+    {"com.microsoft.EmbedLayerNormalization", embed_layer_norm(false)},
+    {"com.microsoft.QEmbedLayerNormalization", embed_layer_norm(true)},
+};
+
+}  // namespace
+}  // namespace coreml_ep::onnx

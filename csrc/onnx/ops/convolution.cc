@@ -1,0 +1,98 @@
+// Conv, ConvTranspose, and Col2Im, which is a transposed convolution that only moves elements.
+#include "mil/ops/convolution.h"
+
+#include "mil/ops/elementwise.h"
+#include "mil/ops/tensor.h"
+#include "onnx/ops/window.h"
+
+namespace coreml_ep::onnx {
+namespace {
+
+Emitter conv(Node& node) {
+  return [attributes = ConvAttributes(node)](Builder&, Inputs in) {
+    return attributes.convolve(in[0], in[1], in[2]);
+  };
+}
+
+int64_t uncropped_size(const Window& w, size_t axis, int64_t size) {
+  return (size - 1) * w.strides[axis] + w.extent(axis);
+}
+
+// Crops the result to `sizes`, starting after the window's leading padding. Where `sizes` reach past what
+// the weight covers, the result is the bias alone.
+Value conv_transpose_to(const Shape& sizes, Value x, Value weight, Value bias, Window w, int64_t groups) {
+  Ints beyond(2 * w.axes(), 0);
+  for (size_t i = 0; i < w.axes(); ++i) {
+    if (sizes[i] < 1) fail("the output would have the spatial size ", sizes);
+    const int64_t rest = uncropped_size(w, i, x.dim(2 + i)) - w.pad[2 * i] - sizes[i];
+    w.pad[2 * i + 1] = std::max<int64_t>(rest, 0);
+    beyond[2 * i + 1] = std::max<int64_t>(-rest, 0);
+  }
+  if (beyond == Ints(beyond.size(), 0)) {
+    return mil::conv_transpose(x, weight, bias, w.strides, w.pad, w.dilations, groups);
+  }
+  const Value y =
+      pad_last_axes(mil::conv_transpose(x, weight, {}, w.strides, w.pad, w.dilations, groups), beyond);
+  return bias ? y + mil::along_axis(mil::reshape(bias, {y.dim(1)}), 1, y.rank()) : y;
+}
+
+Emitter conv_transpose(Node& node) {
+  const ConvAttributes attributes(node);
+  const Ints output_padding = node.ints("output_padding"), output_shape = node.ints("output_shape");
+  return [=](Builder&, Inputs in) {
+    const Value x = in[0];
+    Window w = attributes.as_written(x.shape(), spatial_sizes(in[1].shape()));
+    const size_t axes = w.axes();
+    for (const Ints& given : {output_padding, output_shape}) {
+      if (!given.empty() && given.size() < axes) fail(given, " has too few values for ", x.type());
+    }
+    Shape sizes;
+    for (size_t i = 0; i < axes; ++i) {
+      const int64_t whole =
+          uncropped_size(w, i, x.dim(2 + i)) + (output_padding.empty() ? 0 : output_padding[i]);
+      if (!output_shape.empty()) {
+        // Some exporters put the batch and channels in front.
+        sizes.push_back(output_shape[output_shape.size() - axes + i]);
+        attributes.share_padding(w, i, whole - sizes[i]);
+        continue;
+      }
+      if (attributes.pads_to_same()) attributes.share_padding(w, i, whole - x.dim(2 + i) * w.strides[i]);
+      sizes.push_back(whole - w.pad[2 * i] - w.pad[2 * i + 1]);
+    }
+    return conv_transpose_to(sizes, x, in[1], in[2], w, attributes.groups);
+  };
+}
+
+Emitter col2im(Node& node) {
+  node.needs_value(1);
+  node.needs_value(2);
+  if (!mil::is_float(node.input_type(0))) node.refuse("Core ML convolves only floats");
+  const auto& declared = node.input(1).shape;
+  if (declared && declared->size() == 1 && (*declared)[0] > 3)
+    node.refuse("Core ML slides windows over at most three axes");
+  return [attributes = WindowAttributes(node)](Builder& b, Inputs in) {
+    const Value x = in[0];
+    const Shape image = in[1].ints();
+    Shape shape{x.dim(0), 1};
+    shape.append(image);
+    const Window w = attributes.as_written(shape, in[2].ints());
+    const int64_t taps = mil::product(w.kernel);
+    const Shape blocks = mil::window_output(image, w.kernel, w.strides, w.pad, w.dilations);
+    if (x.rank() != 3 || x.dim(1) % taps != 0 || x.dim(2) != mil::product(blocks)) {
+      fail(x.type(), " does not hold the ", blocks, " blocks of size ", w.kernel, " in an image of ", image);
+    }
+    shape[1] = x.dim(1) / taps;
+
+    Shape columns{shape[0] * shape[1], taps}, filters{taps, 1};
+    columns.append(blocks);
+    filters.append(w.kernel);
+    const Value tap = mil::arange(b, taps);
+    const Value weight = mil::reshape(mil::cast(mil::equal(mil::unsqueeze(tap, 1), tap), x.dtype()), filters);
+    return mil::reshape(conv_transpose_to(image, mil::reshape(x, columns), weight, {}, w, 1), shape);
+  };
+}
+
+const Operators kOperators{{"Conv", conv}, {"ConvTranspose", conv_transpose}, {"Col2Im", col2im}};
+
+}  // namespace
+}  // namespace coreml_ep::onnx

@@ -1,0 +1,208 @@
+// Pooling and unpooling. MIL's pools have no dilation and give no indices, so those forms combine strided
+// slices, one axis at a time.
+#include <cmath>
+
+#include "mil/ops/convolution.h"
+#include "mil/ops/reduction.h"
+#include "mil/ops/tensor.h"
+#include "onnx/ops/window.h"
+
+namespace coreml_ep::onnx {
+namespace {
+
+// A window whose padding includes the `overhang` by which its last position passes the end.
+struct Pool : Window {
+  Ints overhang;  // laid out as `pad` is
+  Shape sizes;    // of the output
+
+  bool dilated() const { return dilations != Ints(axes(), 1); }
+  bool empty() const { return mil::product(sizes) == 0; }
+  Value empty_output(Value x, DType dtype) const {
+    Shape shape = x.shape().first(2);
+    shape.append(sizes);
+    return mil::full(x.builder().scalar(dtype, 0), shape);
+  }
+
+  Value padded(Value x, size_t axis, double value) const {
+    Ints amounts(2 * (axes() - axis), 0);
+    std::copy_n(&pad[2 * axis], 2, amounts.begin());
+    return pad_last_axes(x, amounts, value);
+  }
+  // What the k-th element of each window sees along an axis that is already padded.
+  Value tap(Value x, size_t axis, int64_t k) const {
+    const int64_t begin = k * dilations[axis];
+    return mil::slice(x, 2 + axis, begin, begin + (sizes[axis] - 1) * strides[axis] + 1, strides[axis]);
+  }
+  Value fold(Value x, const mil::Binary& combine, double identity) const {
+    for (size_t axis = 0; axis < axes(); ++axis) {
+      const Value source = padded(x, axis, identity);
+      x = tap(source, axis, 0);
+      for (int64_t k = 1; k < kernel[axis]; ++k) x = combine(x, tap(source, axis, k));
+    }
+    return x;
+  }
+};
+
+class PoolAttributes : WindowAttributes {
+ public:
+  explicit PoolAttributes(Node& node) : WindowAttributes(node), ceil_mode_(node.flag("ceil_mode")) {}
+
+  Pool pool(Value x) const {
+    Pool p{over(x.shape(), kernel_shape())};
+    p.overhang.resize(p.pad.size());
+    for (size_t i = 0; i < p.axes(); ++i) {
+      const int64_t end = p.pad[2 * i] + x.dim(2 + i), room = end + p.pad[2 * i + 1] - p.extent(i);
+      // As in ONNX Runtime, the division rounds towards zero, so a window may be a little too large.
+      int64_t steps = room / p.strides[i];
+      if (steps < -1) fail("a window of ", p.kernel, " is too large for ", x.type(), " with its padding");
+      // ceil_mode adds no window that would start in the trailing padding.
+      if (ceil_mode_ && room > 0 && mil::round_up(room, p.strides[i]) < end)
+        steps = mil::ceil_div(room, p.strides[i]);
+      p.overhang[2 * i + 1] = std::max<int64_t>(steps * p.strides[i] - room, 0);
+      p.pad[2 * i + 1] += p.overhang[2 * i + 1];
+      p.sizes.push_back(steps + 1);
+    }
+    return p;
+  }
+
+ private:
+  bool ceil_mode_;
+};
+
+// Each element's offset within its channel, as [1, 1, ...].
+Value offsets_in_channel(Builder& b, const Shape& sizes, bool column_major) {
+  Ints order = mil::iota(0, sizes.size());
+  if (column_major) std::reverse(order.begin(), order.end());
+  const Value offsets = mil::reshape(mil::arange(b, mil::product(sizes)), mil::permute(sizes, order));
+  return mil::with_rank(mil::transpose(offsets, order), 2 + sizes.size());
+}
+
+// The last axis goes first and only a greater value wins, so ties fall to the first in row-major order.
+Outputs maxima_and_indices(Builder& b, Value x, const Pool& p, bool column_major) {
+  const Shape sizes = spatial_sizes(x.shape());
+  Value index = offsets_in_channel(b, sizes, column_major);
+  for (size_t axis = p.axes(); axis-- > 0;) {
+    const Value values = p.padded(x, axis, -INFINITY), indices = p.padded(index, axis, -1);
+    x = p.tap(values, axis, 0);
+    index = p.tap(indices, axis, 0);
+    for (int64_t k = 1; k < p.kernel[axis]; ++k) {
+      const Value candidate = p.tap(values, axis, k);
+      const Value wins = mil::logical_or(mil::greater(candidate, x), mil::less(index, mil::like(index, 0)));
+      index = mil::select(wins, p.tap(indices, axis, k), index);
+      x = mil::maximum(x, candidate);
+    }
+  }
+  Shape channels = x.shape().first(2);
+  channels.resize(x.rank(), 1);
+  const Value channel = mil::reshape(mil::arange(b, mil::product(channels), DType::int64), channels);
+  return {x, mil::cast(index, DType::int64) + channel * b.integer(mil::product(sizes))};
+}
+
+Emitter max_pool(Node& node) {
+  const PoolAttributes attributes(node);
+  const bool column_major = node.flag("storage_order"), wants_indices = node.has_output(1);
+  return [=](Builder& b, Inputs in) {
+    const Value x = mil::is_float(in[0].dtype()) ? in[0] : mil::cast(in[0], DType::fp32);
+    const Pool p = attributes.pool(x);
+    if (p.empty()) return Outputs{p.empty_output(x, in[0].dtype()), p.empty_output(x, DType::int64)};
+    Outputs out = wants_indices ? maxima_and_indices(b, x, p, column_major)
+                  : p.dilated() ? Outputs(p.fold(x, mil::maximum, -INFINITY))
+                                : Outputs(mil::max_pool(x, p.kernel, p.strides, p.pad));
+    out[0] = mil::cast(out[0], in[0].dtype());
+    return out;
+  };
+}
+
+// The mean over the whole window, with all padding as zeros.
+Value window_mean(Value x, const Pool& p) {
+  if (!p.dilated()) return mil::avg_pool(x, p.kernel, p.strides, p.pad, false);
+  return p.fold(x / static_cast<double>(mil::product(p.kernel)), mil::add, 0);
+}
+
+Emitter average_pool(Node& node) {
+  const PoolAttributes attributes(node);
+  const bool count_padding = node.flag("count_include_pad");
+  return [=](Builder&, Inputs in) {
+    Value x = in[0];
+    Pool p = attributes.pool(x);
+    if (p.empty()) return p.empty_output(x, x.dtype());
+    if (count_padding) {
+      if (p.overhang == Ints(p.pad.size(), 0)) return window_mean(x, p);
+      // The overhang never counts, so the padding that does count becomes data.
+      for (size_t i = 0; i < p.pad.size(); ++i) p.pad[i] -= p.overhang[i];
+      x = pad_last_axes(x, p.pad);
+      p.pad = p.overhang;
+    }
+    if (!p.dilated()) return mil::avg_pool(x, p.kernel, p.strides, p.pad, true);
+    const Value ones = mil::with_rank(mil::full(mil::like(x, 1), spatial_sizes(x.shape())), x.rank());
+    return p.fold(x, mil::add, 0) / mil::maximum(p.fold(ones, mil::add, 0), mil::like(x, 1));
+  };
+}
+
+// The p-norm from a function that sums. Powers overflow fp16 early, so they are taken in fp32.
+template <class Sum>
+Value p_norm(Value x, double p, const Sum& sum) {
+  const Value wide = mil::cast(x, DType::fp32);
+  if (p == 1) return mil::cast(sum(mil::abs(wide)), x.dtype());
+  if (p == 2) return mil::cast(mil::sqrt(sum(wide * wide)), x.dtype());
+  const Value total = sum(mil::pow(mil::abs(wide), mil::like(wide, p)));
+  return mil::cast(mil::pow(total, mil::like(wide, 1 / p)), x.dtype());
+}
+
+Emitter lp_pool(Node& node) {
+  const PoolAttributes attributes(node);
+  const auto p = static_cast<double>(node.integer("p", 2));
+  return [=](Builder&, Inputs in) {
+    const Pool pool = attributes.pool(in[0]);
+    if (pool.empty()) return pool.empty_output(in[0], in[0].dtype());
+    const auto taps = static_cast<double>(mil::product(pool.kernel));
+    return p_norm(in[0], p, [&](Value powers) { return window_mean(powers, pool) * taps; });
+  };
+}
+
+Value over_space(const mil::Reduce& reduce, Value x) {
+  return reduce(x, mil::iota(2, 2 + spatial_sizes(x.shape()).size()), true);
+}
+
+template <const mil::Reduce& kReduce>
+Emitter global_pool(Node&) {
+  return [](Builder&, Inputs in) { return over_space(kReduce, in[0]); };
+}
+
+Emitter global_lp_pool(Node& node) {
+  const auto p = static_cast<double>(node.integer("p", 2));
+  return [=](Builder&, Inputs in) {
+    return p_norm(in[0], p, [](Value powers) { return over_space(mil::reduce_sum, powers); });
+  };
+}
+
+Emitter max_unpool(Node& node) {
+  node.needs_value(2);
+  return [attributes = WindowAttributes(node)](Builder&, Inputs in) {
+    const Value x = in[0];
+    if (in[1].shape() != x.shape()) fail("the indices ", in[1].type(), " do not match ", x.type());
+    const Window w = attributes.as_written(x.shape(), attributes.kernel_shape());
+    Shape shape = x.shape();
+    for (size_t i = 0; i < w.axes(); ++i) {
+      shape[2 + i] = (shape[2 + i] - 1) * w.strides[i] + w.kernel[i] - w.pad[2 * i] - w.pad[2 * i + 1];
+    }
+    if (in[2]) shape = in[2].ints();
+    const Value zeros = mil::full(mil::like(x, 0), {mil::product(shape)});
+    const Ints flat{x.count()};
+    return mil::reshape(mil::scatter(zeros, mil::reshape(in[1], flat), mil::reshape(x, flat), 0, "update"),
+                        shape);
+  };
+}
+
+const Operators kOperators{
+    {"AveragePool", average_pool},
+    {"GlobalAveragePool", global_pool<mil::reduce_mean>},
+    {"GlobalLpPool", global_lp_pool},
+    {"GlobalMaxPool", global_pool<mil::reduce_max>},
+    {"LpPool", lp_pool},
+    {"MaxPool", max_pool},
+    {"MaxUnpool", max_unpool},
+};
+
+}  // namespace
+}  // namespace coreml_ep::onnx

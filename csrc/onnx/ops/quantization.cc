@@ -1,0 +1,149 @@
+// QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear.
+#include "onnx/ops/quantization.h"
+
+#include "mil/ops/elementwise.h"
+#include "mil/ops/quantized.h"
+#include "mil/ops/tensor.h"
+
+namespace coreml_ep::onnx {
+namespace {
+
+bool is_fixed(const Quantization& how) {
+  return how.scale.constant() && (!how.zero_point || how.zero_point.constant());
+}
+
+// The same, with scale and zero point of x's rank, an axis from the front, and blocks only where they matter.
+Quantization aligned(Value x, Quantization how) {
+  if (how.zero_point && how.zero_point.count() != how.scale.count()) {
+    fail("the zero point ", how.zero_point.shape(), " must have the scale's shape ", how.scale.shape());
+  }
+  Shape shape(x.rank(), 1);
+  if (how.scale.count() == 1) {
+    how.axis = how.block_size = 0;
+  } else {
+    how.axis = mil::wrap_axis(how.axis, x.rank());
+    if (how.block_size > 0) shape = x.shape();
+    shape[how.axis] = mil::ceil_div(x.dim(how.axis), std::max<int64_t>(how.block_size, 1));
+    if (how.scale.shape() != (how.block_size > 0 ? shape : Shape{shape[how.axis]})) {
+      fail("the scale ", how.scale.shape(), " does not fit axis ", how.axis, " of ", x.shape(),
+           " with block size ", how.block_size);
+    }
+    how.block_size = std::min(how.block_size, x.dim(how.axis));
+  }
+  how.scale = mil::reshape(how.scale, shape);
+  if (how.zero_point) how.zero_point = mil::reshape(how.zero_point, shape);
+  return how;
+}
+
+// A scale or zero point for each element along the axis.
+Value per_element(Value parameter, Value x, const Quantization& how) {
+  if (!parameter || how.block_size == 0) return parameter;
+  Ints repeats(x.rank() + 1, 1);
+  repeats[how.axis + 1] = how.block_size;
+  Shape shape = parameter.shape();
+  shape[how.axis] *= how.block_size;
+  const Value repeated = mil::tile(unsqueeze(mil::widen_nibbles(parameter), how.axis + 1), repeats);
+  return slice(mil::reshape(repeated, shape), how.axis, 0, x.dim(how.axis));
+}
+
+// MIL's quantize and dequantize take constant scalars or vectors, and refuse a scale of 0.
+bool suits_mil(const Quantization& how, DType dtype) {
+  return mil::is_byte(dtype) && how.block_size == 0 && is_fixed(how) && how.scale.scalar() != 0.0;
+}
+
+Value flat(Value parameter) {
+  if (!parameter) return {};
+  return mil::reshape(parameter, parameter.count() == 1 ? Shape{} : Shape{parameter.count()});
+}
+
+// MIL has no short last block, so the weight is padded and the excess cut off.
+Value compressed_weight(Value x, const Quantization& how) {
+  const int64_t size = x.dim(how.axis);
+  const int64_t excess = how.block_size > 0 ? mil::round_up(size, how.block_size) - size : 0;
+  if (excess == 0) return mil::constexpr_blockwise_shift_scale(x, how.scale, how.zero_point);
+  Ints pad(2 * x.rank());
+  pad[2 * how.axis + 1] = excess;
+  const Value padded = mil::pad(mil::widen_nibbles(x), pad, "constant", 0);
+  return slice(mil::constexpr_blockwise_shift_scale(padded, how.scale, mil::widen_nibbles(how.zero_point)),
+               how.axis, 0, size);
+}
+
+Quantization read_attributes(Node& node) {
+  accept_four_bit_weights(node);
+  const int64_t block_size = node.integer("block_size", 0);
+  if (block_size < 0) node.refuse("its block size is negative");
+  if (!mil::is_float(node.input_type(1))) node.refuse("its scale is not a float");
+  return {{}, {}, node.integer("axis", 1), block_size};
+}
+
+Emitter quantize_linear(Node& node) {
+  const Quantization form = read_attributes(node);
+  const DType dtype = node.output_type(0);
+  if (mil::bits_of(dtype) != 8 && mil::bits_of(dtype) != 16) node.refuse("it computes ", dtype, " values");
+  node.ignore("output_dtype");
+  node.ignore("saturate");  // concerns 8-bit floats only
+  const int64_t precision = node.integer("precision", 0);
+  if (precision != 0 && node.dtype_of(precision) != DType::fp32) node.refuse("it divides in low precision");
+  return
+      [=](Builder&, Inputs in) { return quantize(in[0], {in[1], in[2], form.axis, form.block_size}, dtype); };
+}
+
+Emitter dequantize_linear(Node& node) {
+  const Quantization form = read_attributes(node);
+  const DType dtype = node.output_type(0);
+  node.ignore("output_dtype");
+  return [=](Builder&, Inputs in) {
+    const Value scale = in[1].dtype() == dtype ? in[1] : mil::cast(in[1], DType::fp32);
+    return mil::cast(dequantize(in[0], {scale, in[2], form.axis, form.block_size}), dtype);
+  };
+}
+
+Emitter dynamic_quantize_linear(Node&) {
+  return [](Builder& b, Inputs in) -> Outputs {
+    if (in[0].count() > 0) return mil::dynamic_quantize(in[0]);
+    return {mil::cast(in[0], DType::uint8), like(in[0], 1), b.scalar(DType::uint8, 0)};
+  };
+}
+
+const Operators kOperators{
+    {"QuantizeLinear", quantize_linear},
+    {"DequantizeLinear", dequantize_linear},
+    {"DynamicQuantizeLinear", dynamic_quantize_linear},
+    {"com.microsoft.QuantizeLinear", quantize_linear},
+    {"com.microsoft.DequantizeLinear", dequantize_linear},
+};
+
+}  // namespace
+
+Value quantize(Value x, const Quantization& given, DType dtype) {
+  if (x.count() == 0) return mil::cast(x, dtype);
+  const Quantization how = aligned(x, given);
+  if (suits_mil(how, dtype) && x.rank() > 0 && x.dtype() == how.scale.dtype()) {
+    return mil::quantize(x, flat(how.scale), flat(how.zero_point), how.axis, dtype);
+  }
+  return to_quantized(x, per_element(how.scale, x, how), per_element(how.zero_point, x, how), dtype);
+}
+
+Value dequantize(Value x, const Quantization& given) {
+  if (x.count() == 0) return mil::cast(x, given.scale.dtype());
+  const Quantization how = aligned(x, given);
+  if (x.count() > 1 && is_fixed(how) && x.constant() && mil::bits_of(x.dtype()) <= 8) {
+    return compressed_weight(x, how);
+  }
+  if (x.rank() > 0 && suits_mil(how, x.dtype())) {
+    return mil::dequantize(x, flat(how.scale), flat(how.zero_point), how.axis);
+  }
+  const Value steps = centered(x, per_element(how.zero_point, x, how), DType::fp32);
+  return mil::cast(steps * mil::cast(per_element(how.scale, x, how), DType::fp32), how.scale.dtype());
+}
+
+void accept_four_bit_weights(Node& node) {
+  node.accepts_four_bits();
+  for (size_t i = 0; i < node.input_count(); ++i) {
+    if (node.has_input(i) && mil::is_nibble(node.input_type(i)) && !node.input(i).is_constant) {
+      node.refuse("its 4-bit input ", node.input(i).name, " is not constant");
+    }
+  }
+}
+
+}  // namespace coreml_ep::onnx

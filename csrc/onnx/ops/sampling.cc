@@ -1,0 +1,262 @@
+// Operators that read an image at computed coordinates. The image becomes one row of channels per pixel,
+// and each sample a weighted sum of rows. Coordinates are always fp32.
+#include "mil/ops/convolution.h"
+#include "mil/ops/interpolation.h"
+#include "mil/ops/linear.h"
+#include "mil/ops/reduction.h"
+#include "mil/ops/tensor.h"
+#include "onnx/choice.h"
+#include "onnx/ops/window.h"
+
+namespace coreml_ep::onnx {
+namespace {
+
+enum class Filter : uint8_t { linear, nearest, cubic };
+enum class Edge : uint8_t { zeros, border, reflection };
+
+// The pixels that each point reads, and their weights. Both are [taps, points...].
+struct Taps {
+  Value index, weight;
+};
+
+Value between(Value x, double low, double high) {
+  return mil::minimum(mil::maximum(x, mil::like(x, low)), mil::like(x, high));
+}
+
+Value merge_first_axes(Value x) {
+  Shape shape = x.shape().from(1);
+  shape[0] *= x.dim(0);
+  return mil::reshape(x, shape);
+}
+
+Value cubic_weight(Value distance) {
+  constexpr double kA = -0.75;
+  const Value d = distance;
+  return mil::select(mil::less(d, mil::like(d, 1)), (d * (kA + 2) - (kA + 3)) * d * d + 1,
+                     (((d - 5) * d + 8) * d - 4) * kA);
+}
+
+// The taps around `coordinates` on an axis of `size` pixels. With `aligned`, a reflection turns at the
+// centre of the outermost pixel, and otherwise at its rim.
+Taps taps_around(Value coordinates, int64_t size, Filter filter, Edge edge, bool aligned = false) {
+  const Value at = mil::unsqueeze(coordinates, 0);
+  const int64_t count = filter == Filter::nearest ? 1 : filter == Filter::linear ? 2 : 4;
+  const Value steps = mil::along_axis(mil::arange(at.builder(), count, DType::fp32), 0, at.rank());
+  Value position =
+      filter == Filter::nearest ? mil::round(at) : mil::floor(at) + (steps - (count == 4 ? 1 : 0));
+  const Value distance = mil::abs(position - at);
+  Value weight = filter == Filter::nearest  ? mil::full(mil::like(at, 1), at.shape())
+                 : filter == Filter::linear ? 1 - distance
+                                            : cubic_weight(distance);
+
+  const auto last = static_cast<double>(size - 1);
+  if (edge == Edge::reflection && size > 1) {
+    const Value phase = mil::floor_mod(position, mil::like(at, aligned ? 2 * last : 2 * last + 2));
+    position = mil::minimum(phase, (aligned ? 2 * last : 2 * last + 1) - phase);
+  }
+  const Value inside = between(position, 0, last);
+  if (edge == Edge::zeros) weight = mil::select(mil::equal(inside, position), weight, mil::like(at, 0));
+  // A coordinate that is not a number becomes an arbitrary integer, so the index is bounded again.
+  return {between(mil::cast(inside, DType::int32), 0, last), weight};
+}
+
+// One tap of weight 1 that chooses an image of the batch. `images` is int32 and broadcasts to the points.
+Taps taps_on(Value images) {
+  const Value index = mil::unsqueeze(images, 0);
+  return {index, mil::full(index.builder().scalar(DType::fp32, 1), index.shape())};
+}
+
+// Every pairing of the taps so far with those on the next axis, which has `size` pixels.
+Taps nest(const Taps& outer, const Taps& inner, int64_t size) {
+  return {merge_first_axes(mil::unsqueeze(outer.index, 1) * static_cast<double>(size) + inner.index),
+          merge_first_axes(mil::unsqueeze(outer.weight, 1) * inner.weight)};
+}
+
+Value pixel_rows(Value x) {
+  const int64_t pixels = mil::product(spatial_sizes(x.shape()));
+  if (x.dim(0) * pixels > INT32_MAX) fail(x.type(), " has too many pixels to sample");
+  const Value planes = mil::reshape(x, {x.dim(0), x.dim(1), pixels});
+  return mil::reshape(mil::transpose(planes, {0, 2, 1}), {x.dim(0) * pixels, x.dim(1)});
+}
+
+// [points, C], with the points flattened.
+Value sample(Value x, const Taps& taps) {
+  const Shape table{taps.index.dim(0), mil::product(taps.index.shape().from(1))};
+  const Value weights = mil::cast(mil::reshape(taps.weight, table), x.dtype());
+  return mil::interpolate(pixel_rows(x), mil::reshape(taps.index, table), weights, 0);
+}
+
+// From [batch * pixels, C] to [batch, C, sizes...].
+Value to_planes(Value rows, int64_t batch, const Shape& sizes) {
+  Shape shape{batch, rows.dim(1)};
+  shape.append(sizes);
+  return mil::reshape(mil::transpose(mil::reshape(rows, {batch, mil::product(sizes), shape[1]}), {0, 2, 1}),
+                      shape);
+}
+
+Value component(Value x, int64_t axis, int64_t index) {
+  return mil::squeeze(mil::slice(x, axis, index, index + 1), axis);
+}
+
+// The last axis of the grid lists the coordinates innermost first, from -1 to 1.
+Emitter grid_sample(Node& node) {
+  const auto filter = choice<Filter>(node, "mode", {"linear|bilinear", "nearest", "cubic|bicubic"});
+  const auto edge = choice<Edge>(node, "padding_mode", {"zeros", "border", "reflection"});
+  const bool aligned = node.flag("align_corners");
+  return [=](Builder& b, Inputs in) {
+    const Value x = mil::is_float(in[0].dtype()) ? in[0] : mil::cast(in[0], DType::fp32);
+    const int64_t axes = x.rank() - 2, batch = x.dim(0);
+    if (axes < 1 || in[1].rank() != x.rank() || in[1].dim(0) != batch || in[1].dim(-1) != axes) {
+      fail("the grid ", in[1].type(), " does not suit ", x.type());
+    }
+    const Shape sizes = in[1].shape().from(1).first(axes);
+    const Value grid = mil::reshape(mil::cast(in[1], DType::fp32), {batch, mil::product(sizes), axes});
+    Taps taps = taps_on(mil::unsqueeze(mil::arange(b, batch), 1));
+    for (int64_t i = 0; i < axes; ++i) {
+      const int64_t size = x.dim(2 + i);
+      const Value unit = (component(grid, 2, axes - 1 - i) + 1) * 0.5;
+      const Value at =
+          aligned ? unit * static_cast<double>(size - 1) : unit * static_cast<double>(size) - 0.5;
+      taps = nest(taps, taps_around(at, size, filter, edge, aligned), size);
+    }
+    return mil::cast(to_planes(sample(x, taps), batch, sizes), in[0].dtype());
+  };
+}
+
+// The values start + i * step along one axis of a grid, flattened.
+Value grid_axis(Builder& b, const Shape& sizes, int64_t axis, double start, double step) {
+  const Value line = mil::arange(b, sizes[axis], DType::fp32) * step + start;
+  return mil::reshape(mil::broadcast_to(mil::along_axis(line, axis, sizes.size()), sizes),
+                      {mil::product(sizes)});
+}
+
+Emitter affine_grid(Node& node) {
+  const bool aligned = node.flag("align_corners");
+  node.needs_value(1);
+  return [=](Builder& b, Inputs in) {
+    const Value theta = in[0];
+    const Shape size = in[1].ints(), sizes = spatial_sizes(size);
+    const auto axes = static_cast<int64_t>(sizes.size());
+    if (theta.shape() != Shape{size[0], axes, axes + 1})
+      fail("theta ", theta.type(), " does not suit ", size);
+    Values columns;
+    for (int64_t i = axes; i-- > 0;) {
+      const double step = 2 / static_cast<double>(std::max<int64_t>(sizes[i] - aligned, 1));
+      columns.push_back(mil::unsqueeze(grid_axis(b, sizes, i, aligned ? -1 : step / 2 - 1, step), 1));
+    }
+    const Value points = mil::cast(pad_last_axes(mil::concat(columns, 1), {0, 1}, 1), theta.dtype());
+    Shape shape = sizes;
+    shape.insert(0, size[0]);
+    shape.push_back(axes);
+    return mil::reshape(mil::matmul(points, theta, false, true), shape);
+  };
+}
+
+struct RoiSettings {
+  Shape bins;
+  int64_t samples;  // on each axis of a bin
+  double scale;
+  bool half_pixel;
+};
+
+// The taps of all samples of each bin along one axis of the boxes: [taps, boxes, bins].
+Taps bin_taps(Builder& b, Value boxes, const RoiSettings& s, int64_t axis, int64_t size) {
+  const auto side = [&](int64_t i) {
+    return mil::slice(boxes, 1, i, i + 1) * s.scale - (s.half_pixel ? 0.5 : 0);
+  };
+  const Value start = side(1 - axis), length = side(3 - axis) - start;
+  const Value bin = (s.half_pixel ? length : mil::maximum(length, mil::like(length, 1))) /
+                    static_cast<double>(s.bins[axis]);
+  const Value within = (mil::arange(b, s.samples, DType::fp32) + 0.5) / static_cast<double>(s.samples);
+  const Value at = start + bin * (mil::along_axis(within, 0, 3) + mil::arange(b, s.bins[axis], DType::fp32));
+
+  const auto end = static_cast<double>(size);
+  const Taps taps = taps_around(between(at, 0, end - 1), size, Filter::linear, Edge::border);
+  const Value near_image = mil::cast(mil::equal(between(at, -1, end), at), DType::fp32);
+  return {merge_first_axes(taps.index), merge_first_axes(taps.weight * near_image)};
+}
+
+Emitter roi_align(Node& node) {
+  enum class Pooling : uint8_t { mean, max };
+  const auto pooling = choice<Pooling>(node, "mode", {"avg", "max"});
+  const RoiSettings settings{
+      {node.integer("output_height", 1), node.integer("output_width", 1)},
+      node.integer("sampling_ratio", 0),
+      node.real("spatial_scale", 1),
+      choice<bool>(node, "coordinate_transformation_mode", {"output_half_pixel", "half_pixel"})};
+  if (settings.samples < 1)
+    node.refuse("without a sampling_ratio, the number of samples depends on the data");
+  return [=](Builder& b, Inputs in) {
+    const Value x = in[0];
+    const int64_t count = in[2].count();
+    if (x.rank() != 4 || in[1].shape() != Shape{count, 4}) {
+      fail("the boxes ", in[1].type(), " do not suit ", x.type(), " and ", count, " batch indices");
+    }
+    Taps taps = taps_on(mil::reshape(mil::cast(in[2], DType::int32), {count, 1, 1}));
+    for (int64_t axis : {0, 1}) {
+      const Taps line = bin_taps(b, mil::cast(in[1], DType::fp32), settings, axis, x.dim(2 + axis));
+      taps = nest(taps, {mil::unsqueeze(line.index, 3 - axis), mil::unsqueeze(line.weight, 3 - axis)},
+                  x.dim(2 + axis));
+    }
+    if (pooling == Pooling::mean) {
+      taps.weight = taps.weight / static_cast<double>(settings.samples * settings.samples);
+      return to_planes(sample(x, taps), count, settings.bins);
+    }
+    // ONNX takes the maximum of the weighted corners, not of the interpolated samples.
+    const Shape terms{taps.index.dim(0), count * mil::product(settings.bins), x.dim(1)};
+    const Value corners = sample(x, {mil::unsqueeze(taps.index, 0), mil::unsqueeze(taps.weight, 0)});
+    return to_planes(mil::reduce_max(mil::reshape(corners, terms), {0}, false), count, settings.bins);
+  };
+}
+
+// Gathers the shifted patches, then multiplies them by the weight.
+Emitter deform_conv(Node& node) {
+  const ConvAttributes attributes(node);
+  const int64_t offset_groups = node.integer("offset_group", 1);
+  return [=](Builder& b, Inputs in) {
+    const Value x = in[0], weight = in[1];
+    const Window w = attributes.window(x, weight);
+    const Shape sizes = mil::window_output(spatial_sizes(x.shape()), w.kernel, w.strides, w.pad, w.dilations);
+    const int64_t axes = x.rank() - 2, groups = attributes.groups, channels = x.dim(1),
+                  filters = weight.dim(0);
+    if (groups < 1 || offset_groups < 1 || channels % offset_groups != 0 || filters % groups != 0 ||
+        weight.dim(1) * groups != channels) {
+      fail("the weight ", weight.type(), " and its groups do not suit ", x.type());
+    }
+    const int64_t images = x.dim(0) * offset_groups, patch = mil::product(w.kernel),
+                  pixels = mil::product(sizes);
+    const Value offsets = mil::reshape(mil::cast(in[2], DType::fp32), {images, patch, axes, pixels});
+
+    Taps taps = taps_on(mil::along_axis(mil::arange(b, images), 0, 3));
+    for (int64_t i = 0; i < axes; ++i) {
+      const Value regular = mil::unsqueeze(grid_axis(b, w.kernel, i, 0, w.dilations[i]), 1) +
+                            grid_axis(b, sizes, i, -w.pad[2 * i], w.strides[i]);
+      const int64_t size = x.dim(2 + i);
+      taps = nest(taps, taps_around(component(offsets, 2, i) + regular, size, Filter::linear, Edge::zeros),
+                  size);
+    }
+    if (in[4])
+      taps.weight = taps.weight * mil::reshape(mil::cast(in[4], DType::fp32), {images, patch, pixels});
+
+    Shape grouped = x.shape();
+    grouped[0] = images;
+    grouped[1] = channels / offset_groups;
+    const Value patches = to_planes(sample(mil::reshape(x, grouped), taps), images, {patch, pixels});
+    const int64_t depth = weight.dim(1) * patch;
+    const Value y = mil::matmul(mil::reshape(weight, {groups, filters / groups, depth}),
+                                mil::reshape(patches, {x.dim(0), groups, depth, pixels}), false, false);
+    Shape shape{x.dim(0), filters};
+    shape.append(sizes);
+    return in[3] ? mil::reshape(y, shape) + mil::along_axis(in[3], 1, x.rank()) : mil::reshape(y, shape);
+  };
+}
+
+const Operators kOperators{
+    {"AffineGrid", affine_grid},
+    {"DeformConv", deform_conv},
+    {"GridSample", grid_sample},
+    {"RoiAlign", roi_align},
+};
+
+}  // namespace
+}  // namespace coreml_ep::onnx

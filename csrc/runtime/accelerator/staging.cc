@@ -1,0 +1,115 @@
+#include "runtime/accelerator/staging.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "mil/integer_types.h"
+
+namespace coreml_ep::runtime {
+namespace {
+
+using mil::DType;
+
+std::vector<mil::Type> types_of(const std::vector<mil::Port>& ports) {
+  std::vector<mil::Type> types;
+  for (const mil::Port& port : ports) types.push_back(port.value.type());
+  return types;
+}
+
+template <class From, class To, class Convert>
+void convert(const void* from, void* to, int64_t count, Convert element) {
+  const auto* first = static_cast<const From*>(from);
+  std::transform(first, first + count, static_cast<To*>(to), element);
+}
+
+// Returns whether every value fits.
+bool to_edge(const mil::Type& type, const void* from, void* to) {
+  bool fits = true;
+  if (type.dtype == DType::fp32) {
+    std::memcpy(to, from, type.bytes());
+  } else if (type.dtype == DType::fp16) {
+    convert<uint16_t, float>(from, to, type.count(), mil::half_to_float);
+  } else if (type.dtype == DType::boolean) {
+    convert<uint8_t, int32_t>(from, to, type.count(), [](uint8_t x) { return x != 0; });
+  } else {
+    mil::with_integer_type(type.dtype, [&]<class T>(T) {
+      convert<T, int32_t>(from, to, type.count(), [&](T x) {
+        fits &= static_cast<int32_t>(x) == x;
+        return static_cast<int32_t>(x);
+      });
+    });
+  }
+  return fits;
+}
+
+void from_edge(const mil::Type& type, const void* from, void* to) {
+  if (type.dtype == DType::fp32) {
+    std::memcpy(to, from, type.bytes());
+  } else if (type.dtype == DType::fp16) {
+    convert<float, uint16_t>(from, to, type.count(), mil::float_to_half);
+  } else if (type.dtype == DType::boolean) {
+    convert<int32_t, uint8_t>(from, to, type.count(), [](int32_t x) { return x != 0; });
+  } else {
+    mil::with_integer_type(type.dtype, [&]<class T>(T) {
+      convert<int32_t, T>(from, to, type.count(), [](int32_t x) { return static_cast<T>(x); });
+    });
+  }
+}
+
+void check_edge(const mil::Type& source, const mil::Type& edge) {
+  if (edge.count() != source.count() || edge.dtype != (is_float(source.dtype) ? DType::fp32 : DType::int32)) {
+    mil::fail("The legal program has ", edge, " at its edge in place of ", source, ".");
+  }
+}
+
+}  // namespace
+
+Staging::Staging(const mil::Program& source, const coreml::Legal& legal)
+    : inputs(types_of(source.inputs)),
+      outputs(types_of(source.outputs)),
+      buffers(types_of(legal.program.inputs)),
+      results(types_of(legal.program.outputs)),
+      guard(legal.guard),
+      buffer_sources_(legal.inputs),
+      output_sources_(legal.outputs) {
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    check_edge(inputs.at(buffer_sources_.at(i)), buffers[i]);
+    buffer_names_.push_back(source.inputs[buffer_sources_[i]].name);
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const coreml::OutputSource& from = output_sources_.at(i);
+    if (from.kind == coreml::OutputSource::Kind::computed) check_edge(outputs[i], results.at(from.index));
+    constant_outputs_.push_back(from.constant ? from.constant->bytes() : nullptr);
+  }
+  for (const mil::Op* op : legal.program.ops) uses_fp16 |= op->output().dtype() == DType::fp16;
+}
+
+std::optional<std::string> Staging::stage(std::span<const void* const> input_data,
+                                          std::span<void* const> buffer_data) const {
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const size_t source = buffer_sources_[i];
+    if (!to_edge(inputs[source], input_data[source], buffer_data[i])) return buffer_names_[i];
+  }
+  return std::nullopt;
+}
+
+void Staging::deliver(std::span<const void* const> input_data, std::span<const void* const> result_data,
+                      std::span<void* const> output_data) const {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const size_t bytes = outputs[i].bytes();
+    if (bytes == 0) continue;
+    switch (const coreml::OutputSource& from = output_sources_[i]; from.kind) {
+      case coreml::OutputSource::Kind::computed:
+        from_edge(outputs[i], result_data[from.index], output_data[i]);
+        break;
+      case coreml::OutputSource::Kind::input:
+        std::memmove(output_data[i], input_data[from.index], bytes);
+        break;
+      case coreml::OutputSource::Kind::constant:
+        std::memcpy(output_data[i], constant_outputs_[i].get(), bytes);
+        break;
+    }
+  }
+}
+
+}  // namespace coreml_ep::runtime

@@ -1,0 +1,1 @@
+"""Tries every MIL op that a package can hold on this machine's Core ML."""

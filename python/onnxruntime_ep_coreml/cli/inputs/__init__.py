@@ -1,0 +1,1 @@
+"""Finds the inputs that a command runs a model on."""

@@ -1,0 +1,1 @@
+"""Compares and times the provider beside ONNX Runtime."""

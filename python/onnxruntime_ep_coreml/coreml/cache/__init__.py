@@ -1,0 +1,1 @@
+"""The folder of packages and compiled models that processes share."""

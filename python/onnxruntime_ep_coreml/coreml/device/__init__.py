@@ -1,0 +1,1 @@
+"""Core ML itself, through coremltools: compiling in a child process, loading and planning."""

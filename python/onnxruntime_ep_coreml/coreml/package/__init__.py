@@ -1,0 +1,1 @@
+"""The .mlpackage format: writing, reading and verifying it."""

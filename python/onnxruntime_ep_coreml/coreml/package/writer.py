@@ -1,0 +1,277 @@
+"""Writes legalised programs as an .mlpackage, straight into coremltools' protobuf classes.
+
+Going through coremltools' converter would take a hundred times as long, and its passes can change results.
+"""
+
+import functools
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxruntime_ep_coreml._core import Op, Port, Program, Value
+from onnxruntime_ep_coreml.coreml.package import layout
+from onnxruntime_ep_coreml.coreml.package.apple import MIL_pb2, Model_pb2
+from onnxruntime_ep_coreml.coreml.package.building import ProgramBuilder
+from onnxruntime_ep_coreml.coreml.package.conventions import (
+    ATTRIBUTE_OPS,
+    NOISE,
+    Literal,
+    identifier,
+    mil_params,
+)
+from onnxruntime_ep_coreml.coreml.package.tensors import (
+    ELEMENT_TYPES,
+    FEATURE_CODES,
+    Array,
+    immediate,
+    unpack,
+    value_type,
+)
+from onnxruntime_ep_coreml.coreml.package.verifier import verify
+from onnxruntime_ep_coreml.coreml.package.weights import WeightFile, belongs_in_file
+
+_MAX_STEM = 48  # characters of an ONNX node's name that are kept in the names of its values
+
+
+def write_package(
+    path: Path,
+    programs: Program | Mapping[str, Program],
+    *,
+    opset: int,
+    weights: WeightFile | None = None,
+    draw_noise: bool = False,
+) -> None:
+    """Writes and verifies a package at `path`, which must not exist. A failure leaves nothing there.
+
+    Several programs make a multifunction package, whose default function is the first. With `draw_noise`
+    the package draws its random numbers itself, where the runtime would pass them as inputs.
+    """
+    functions = {layout.MAIN: programs} if isinstance(programs, Program) else programs
+    path.mkdir()
+    try:
+        weight_path = path / layout.WEIGHT_FILE
+        weight_path.parent.mkdir(parents=True)
+        with (weights or WeightFile(weight_path)).appending() as offset_of:
+            spec = _model(functions, opset, offset_of, draw_noise)
+        if weights is not None:
+            weights.link_to(weight_path)
+        (path / layout.MODEL_FILE).write_bytes(spec.SerializeToString(deterministic=True))
+        (path / layout.MANIFEST).write_text(layout.manifest_text())
+        verify(spec, path)
+    except BaseException:
+        shutil.rmtree(path, ignore_errors=True)
+        raise
+
+
+def check_replaceable(path: Path) -> None:
+    """Raises ValueError if something is at `path` other than a package that this library wrote."""
+    model = path / layout.MODEL_FILE
+    if path.exists() and not (model.is_file() and layout.METADATA_KEY.encode() in model.read_bytes()):
+        raise ValueError(f"{path} exists and is not an earlier export. Remove it or choose another path.")
+
+
+def replace_package(path: Path, programs: Mapping[str, Program], *, opset: int) -> None:
+    """Writes a package that runs alone. What was at `path` stays until the new one is verified."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
+        fresh = Path(folder, path.name)
+        write_package(fresh, programs, opset=opset, draw_noise=True)
+        if path.exists():
+            path.rename(Path(folder, "earlier"))
+        fresh.rename(path)
+
+
+def _model(
+    functions: Mapping[str, Program], opset: int, offset_of: Callable[[Value], int], draw_noise: bool
+) -> Any:
+    spec = Model_pb2.Model(specificationVersion=layout.SPECIFICATION_OF_OPSET[opset])
+    spec.mlProgram.version = 1
+    multifunction = list(functions) != [layout.MAIN]
+    if multifunction:
+        spec.description.defaultFunctionName = next(iter(functions))
+    notes = {}
+    for name, program in functions.items():
+        description = spec.description.functions.add(name=name) if multifunction else spec.description
+        writer = _FunctionWriter(spec.mlProgram.functions[name], opset, offset_of)
+        notes[name] = writer.write(program, description, draw_noise)
+    metadata = {"version": layout.FORMAT_VERSION, "functions": notes}
+    spec.description.metadata.userDefined[layout.METADATA_KEY] = json.dumps(metadata)
+    return spec
+
+
+def _narrow(number: float, dtype: str) -> float:
+    """Keeps a finite parameter finite, and a nonzero one such as an epsilon nonzero (rules P2, P3)."""
+    if number == 0 or not math.isfinite(number):
+        return number
+    limits: np.finfo[Any] = np.finfo(ELEMENT_TYPES[dtype].numpy)
+    return math.copysign(min(max(abs(number), float(limits.smallest_subnormal)), float(limits.max)), number)
+
+
+# `text` tells apart the values that Python holds equal: 0, 0.0, -0.0 and False.
+@functools.lru_cache(maxsize=4096)
+def _literal(value: Literal, text: str, float_dtype: str) -> Any:
+    sample = value[0] if isinstance(value, tuple) and value else value
+    dtype = {bool: "bool", float: float_dtype, str: "string"}.get(type(sample), "int32")
+    if isinstance(value, float):
+        value = _narrow(value, dtype)
+    return immediate(np.array(value, ELEMENT_TYPES[dtype].numpy), dtype)
+
+
+def _type_of(value: Value) -> Any:
+    return value_type(value.dtype, value.shape)
+
+
+class _FunctionWriter:
+    def __init__(self, function: Any, opset: int, offset_of: Callable[[Value], int]) -> None:
+        function.opset = f"CoreML{opset}"
+        self._function = function
+        self._block = function.block_specializations[function.opset]
+        self._opset = opset
+        self._offset_of = offset_of
+        self._names: dict[int, str] = {}
+        self._params: dict[tuple[str, str], str] = {}
+        self._taken: set[str] = set()
+        self._read: set[int] = set()
+        self._nodes: dict[str, str] = {}
+
+    def write(self, program: Program, description: Any, draw_noise: bool) -> dict[str, Any]:
+        """Fills the function and its description, and returns its part of the metadata."""
+        inputs = [port for port in program.inputs if not (port.noise and draw_noise)]
+        outputs = program.outputs
+        names = self._port_names(inputs + outputs)
+        input_names, output_names = names[: len(inputs)], names[len(inputs) :]
+        for name, port in zip(input_names, inputs, strict=True):
+            self._names[port.value.id] = name
+            self._function.inputs.add(name=name, type=_type_of(port.value))
+            _describe(description.input, name, port)
+        ops = program.ops
+        weights = {op.outputs[0].id for op in ops if op.name.startswith("constexpr_")}
+        for name, port in zip(output_names, outputs, strict=True):
+            if port.value.identity is None and port.value.id not in weights:
+                self._names.setdefault(port.value.id, name)
+            self._block.outputs.append(name)
+            _describe(description.output, name, port)
+        for port in program.inputs:
+            if port.noise and draw_noise:
+                self._write_noise(port.value, port.noise)
+        for op in ops:
+            self._write_op(op)
+        for name, port in zip(output_names, outputs, strict=True):
+            if self._names.get(port.value.id) != name:  # an input, a constant or a repeat (rule S7)
+                self._write_identity(port.value, name)
+        for name, port in zip(input_names, inputs, strict=True):
+            if port.value.id not in self._read:  # rule S8
+                self._write_identity(port.value, self._fresh(f"{name}_unused"))
+        sources = {name: port.name for name, port in zip(names, inputs + outputs, strict=True)}
+        return {"sources": sources, "nodes": self._nodes}
+
+    def _port_names(self, ports: list[Port]) -> list[str]:
+        """Legal names are handed out first, so that none is lost to a repaired one."""
+        order = sorted(range(len(ports)), key=lambda i: identifier(ports[i].name) != ports[i].name)
+        names = {i: self._fresh(identifier(ports[i].name)) for i in order}
+        return [names[i] for i in range(len(ports))]
+
+    def _fresh(self, stem: str) -> str:
+        name, count = stem, 1
+        while name in self._taken:
+            count += 1
+            name = f"{stem}_{count}"
+        self._taken.add(name)
+        return name
+
+    def _begin(self, kind: str, outputs: list[tuple[str, Any]]) -> Any:
+        """`outputs` has the name and the type message of each."""
+        operation = self._block.operations.add(type=kind)
+        for name, message in outputs:
+            operation.outputs.add(name=name, type=message)
+        label = operation.attributes["name"]
+        label.type.CopyFrom(value_type("string", ()))
+        label.immediateValue.tensor.strings.values.append(outputs[0][0])
+        return operation
+
+    def _constant(self, value: Value) -> Any:
+        dtype, shape = value.dtype, value.shape
+        if not belongs_in_file(dtype, shape, self._opset):
+            return immediate(unpack(value.array(), dtype, shape), dtype)
+        blob = {"fileName": layout.WEIGHT_REFERENCE, "offset": self._offset_of(value)}
+        return MIL_pb2.Value(type=value_type(dtype, shape), blobFileValue=blob)
+
+    def _name_of(self, value: Value) -> str:
+        """An operand's name. A constant is written when it is first read."""
+        key = value.id
+        self._read.add(key)
+        if key not in self._names:
+            self._names[key] = self._write_const(self._constant(value), f"constant_{key}")
+        return self._names[key]
+
+    def _name_of_param(self, param: Literal, float_dtype: str) -> str:
+        """Parameters are const ops, as Apple's converter has them. Its tools misname literals (rule S11)."""
+        key = (repr(param), float_dtype)
+        if key not in self._params:
+            self._params[key] = self._write_const(_literal(param, *key), f"param_{len(self._params)}")
+        return self._params[key]
+
+    def _write_const(self, message: Any, stem: str) -> str:
+        name = self._fresh(stem)
+        self._begin("const", [(name, message.type)]).attributes["val"].CopyFrom(message)
+        return name
+
+    def _write_identity(self, value: Value, name: str) -> None:
+        source = self._name_of(value)
+        self._begin("identity", [(name, _type_of(value))]).inputs["x"].arguments.add(name=source)
+
+    def _write_noise(self, value: Value, distribution: str) -> None:
+        name = self._names.setdefault(value.id, self._fresh("noise"))
+        params = {"shape": value.shape, **NOISE[distribution]}
+        named = {key: self._name_of_param(param, "fp32") for key, param in params.items()}
+        operation = self._begin(f"random_{distribution}", [(name, _type_of(value))])
+        for key, param_name in named.items():
+            operation.inputs[key].arguments.add(name=param_name)
+
+    def _write_op(self, op: Op) -> None:
+        kind, results = op.name, op.outputs
+        operands = {key: v if isinstance(v, list) else [v] for key, v in op.operands.items()}
+        named, literals = {}, {}
+        for key, values in operands.items():
+            if kind.startswith("constexpr_") and values[0].identity is not None:
+                literals[key] = self._constant(values[0])
+            else:
+                named[key] = [self._name_of(value) for value in values]
+        if kind == "linear" and "bias" not in operands:  # rule S5
+            zeros: Array = np.zeros(results[0].shape[-1], ELEMENT_TYPES[results[0].dtype].numpy)
+            named["bias"] = [self._write_const(self._constant(ProgramBuilder().array(zeros)), "zero_bias")]
+        float_dtype = "fp16" if results[0].dtype == "fp16" else "fp32"
+        for key, param in mil_params(op).items():
+            if kind.startswith("constexpr_") or param == ():  # rules W7 and T5
+                literals[key] = _literal(param, repr(param), float_dtype)
+            else:
+                named[key] = [self._name_of_param(param, float_dtype)]
+
+        stem = identifier(op.node[-_MAX_STEM:].lstrip("/") or kind)
+        for value in results:
+            if value.id not in self._names:
+                self._names[value.id] = self._fresh(f"{stem}_{value.id}")
+        operation = self._begin(kind, [(self._names[value.id], _type_of(value)) for value in results])
+        if op.node:
+            self._nodes[self._names[results[0].id]] = op.node
+        for key, names in named.items():
+            for name in names:
+                operation.inputs[key].arguments.add(name=name)
+        for key, literal in literals.items():
+            if kind in ATTRIBUTE_OPS:
+                operation.attributes[key].CopyFrom(literal)
+            else:
+                operation.inputs[key].arguments.add(value=literal)
+
+
+def _describe(features: Any, name: str, port: Port) -> None:
+    array = features.add(name=name).type.multiArrayType
+    array.dataType = FEATURE_CODES.get(port.value.dtype, 0)  # the verifier words the refusal
+    array.shape.extend(port.value.shape)

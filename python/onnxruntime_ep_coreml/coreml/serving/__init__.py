@@ -1,0 +1,1 @@
+"""Chooses between Core ML and the CPU back end for each run."""

@@ -1,0 +1,109 @@
+"""The way from a program to a predictor: legalise, write, verify, compile and load, or find it in the cache.
+
+Importing this imports coremltools.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from onnxruntime_ep_coreml import _core
+from onnxruntime_ep_coreml.coreml.cache.folder import Cache, Entry
+from onnxruntime_ep_coreml.coreml.cache.shared_weights import write_shared
+from onnxruntime_ep_coreml.coreml.device import calls, compiler
+from onnxruntime_ep_coreml.coreml.package.reader import read_package
+from onnxruntime_ep_coreml.coreml.process.scheduler import scheduler
+from onnxruntime_ep_coreml.coreml.serving.predictor import Predictor
+from onnxruntime_ep_coreml.coreml.settings import Settings
+from onnxruntime_ep_coreml.coreml.simulator.model import Simulator
+from onnxruntime_ep_coreml.coreml.status import ComputePlan
+
+
+@dataclass(frozen=True)
+class Loaded:
+    predictor: Predictor
+    package: str
+    description: str
+    family: str  # names the weight file
+    cached: bool
+    compute_plan: ComputePlan | None
+
+
+class Loader:
+    """For one program. Raises RuntimeError if Core ML cannot compute it."""
+
+    def __init__(self, source: _core.Source, key: str, settings: Settings, cache: Cache) -> None:
+        self._program, self._staging = source.legalise(settings.opset, settings.fp16)
+        self._key, self._settings, self._cache = key, settings, cache
+
+    @property
+    def folded(self) -> bool:
+        return not self._program.outputs
+
+    def load(self, family: str | None, *, build: bool) -> Loaded | None:
+        """Builds the entry if it is missing or damaged; or, without `build`, gives None."""
+        if (entry := self._cache.read_only_entry(self._key)) and (loaded := self._reuse(entry)):
+            return loaded
+        entry = self._cache.entry(self._key)
+        with entry.building():
+            if loaded := self._reuse(entry):
+                entry.mark_used()
+                return loaded
+            entry.empty()
+            if not build:
+                return None
+            loaded = self._open(entry, self._build(entry, family), cached=False)
+            entry.mark_used()
+            return loaded
+
+    def _reuse(self, entry: Entry) -> Loaded | None:
+        record = entry.sound_record()
+        try:
+            return self._open(entry, record, cached=True) if record else None
+        except InterruptedError:
+            raise
+        except Exception:  # the checksums miss what the system keeps beside the entry
+            return None
+
+    def _build(self, entry: Entry, family: str | None) -> dict[str, Any]:
+        settings = self._settings
+        try:
+            family, size = write_shared(self._cache, entry.package, self._program, settings.opset, family)
+            if not settings.simulated:
+                compiler.compile_entry(entry, settings.load)
+            record = {"family": family, "weight_bytes": size, "description": self._description()}
+            entry.finish(record)
+        except BaseException as error:
+            entry.empty()
+            # Apple's blob writer does not say why it failed.
+            if getattr(error, "errno", None) or "FileWriter" in str(error):
+                raise OSError(
+                    f"cannot write to the cache {self._cache.directory} ({calls.describe(error)}). "
+                    "Free some space, or set ModelCacheDirectory"
+                ) from error
+            raise
+        return record
+
+    def _open(self, entry: Entry, record: dict[str, Any], *, cached: bool) -> Loaded:
+        scheduler.check_running()
+        settings, plan = self._settings, None
+        model: Any
+        if settings.simulated:
+            model = Simulator(entry.package)
+            interface = model.interface
+        else:
+            model = calls.load(str(entry.compiled), settings.load)
+            interface = read_package(entry.package).interface()
+        if settings.profile and settings.no_plan:
+            plan = ComputePlan(unavailable=settings.no_plan)
+        elif settings.profile:
+            plan = compiler.compute_plan(entry, settings.load, interface.nodes)
+        predictor = Predictor(model, interface, self._staging, entry)
+        return Loaded(predictor, str(entry.package), record["description"], record["family"], cached, plan)
+
+    def _description(self) -> str:
+        settings = self._settings
+        inputs = (f"{port.name}={'x'.join(map(str, port.value.shape))}" for port in self._program.inputs)
+        backend = "Simulator" if settings.simulated else "CoreML"
+        return " ".join([backend, settings.target, "fp16" if self._staging.uses_fp16 else "fp32", *inputs])

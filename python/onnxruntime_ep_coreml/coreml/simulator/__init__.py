@@ -1,0 +1,1 @@
+"""Runs a package on the CPU kernels, as Core ML would."""
