@@ -42,7 +42,7 @@ Scan scan(Value constant) {
 
 Scan scanned(Value value) {
   const mil::Key key("range", value.dtype());
-  return *value.constant()->form<Scan>(key, [&] { return std::make_shared<Scan>(scan(value)); });
+  return *value.constant()->derived<Scan>(key, [&] { return std::make_shared<Scan>(scan(value)); });
 }
 
 Range join(Range a, Range b) { return {std::min(a.low, b.low), std::max(a.high, b.high)}; }

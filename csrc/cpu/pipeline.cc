@@ -86,8 +86,8 @@ constexpr ListedPass kPipeline[] = {
 
 }  // namespace
 
-Steps::Steps(std::initializer_list<std::pair<const mil::OpDef*, Prepare>> kernels) {
-  step_table().insert(kernels.begin(), kernels.end());
+Steps::Steps(std::initializer_list<std::pair<const mil::OpDef*, Prepare>> steps) {
+  step_table().insert(steps.begin(), steps.end());
 }
 
 Prepare find_step(const mil::OpDef& def) {

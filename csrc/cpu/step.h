@@ -1,4 +1,4 @@
-// What a CPU kernel is: a function that studies an op once and returns the step that runs it many times.
+// A step is what a plan runs for one op. A Prepare function studies the op once and returns its step.
 // A step captures by value, because the program is gone when it runs, and it never allocates.
 #pragma once
 
@@ -38,26 +38,26 @@ struct Step {
   std::function<void(const Call&)> run;
   size_t scratch_bytes = 0;
   // Bits by operand.
-  uint32_t packed = 0;     // constants that the step holds in its own form and does not read
+  uint32_t packed = 0;     // constants that the step holds packed, and does not read
   uint32_t overwrite = 0;  // operands whose memory may serve as the first output, if sizes match
   // Set if the output is just the first operand's bytes from this offset. The plan then may skip `run`.
   std::optional<size_t> view = std::nullopt;
   int64_t flops = 0;  // the arithmetic, if it is much more than the output's size
 };
 
-// What the session asks of the kernels.
+// What the session asks of the back end.
 struct Settings {
   bool round_fp16 = false;  // round wherever the program says fp16, as a device would; else compute in fp32
   bool bfloat16 = false;    // matrix products may use bf16 operands
   bool xnnpack = false;
 };
 
-// Kernels never see empty outputs, nor fp16 unless the op's domain is `any`.
+// Steps never see empty outputs, nor fp16 unless the op's domain is `any`.
 using Prepare = Step (*)(const Op& op);
 
-// Each file of kernels lists them in one of these at namespace scope.
+// Each file of steps lists them in one of these at namespace scope.
 struct Steps {
-  Steps(std::initializer_list<std::pair<const mil::OpDef*, Prepare>> kernels);
+  Steps(std::initializer_list<std::pair<const mil::OpDef*, Prepare>> steps);
 };
 Prepare find_step(const mil::OpDef& def);
 

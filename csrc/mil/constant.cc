@@ -1,17 +1,11 @@
 #include "mil/constant.h"
 
-#include <sys/mman.h>
-
 #include <atomic>
 #include <cstring>
-#include <new>
 
 namespace coreml_ep::mil {
 namespace {
 
-constexpr size_t kAlignment = 64;
-// From this size memory comes straight from the system, so that a freed weight really leaves the process.
-constexpr size_t kMapped = size_t{256} << 10;
 // A recipe that runs this many others in turn is evaluated at once, which bounds the recursion.
 constexpr int kMaxDepth = 32;
 
@@ -32,20 +26,6 @@ class Evaluating {
 };
 
 }  // namespace
-
-std::shared_ptr<std::byte> allocate(size_t size) {
-  size += kAlignment;
-  if (size < kMapped) {
-    return {static_cast<std::byte*>(::operator new(size, std::align_val_t{kAlignment})),
-            [](std::byte* data) { ::operator delete(data, std::align_val_t{kAlignment}); }};
-  }
-  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (pages == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  madvise(pages, size, MADV_HUGEPAGE);
-#endif
-  return {static_cast<std::byte*>(pages), [size](std::byte* data) { munmap(data, size); }};
-}
 
 uint64_t Constant::new_id() {
   static std::atomic<uint64_t> serial;
@@ -102,20 +82,20 @@ void Constant::release(Recipe restore) {
   recipe_ = std::move(restore);
 }
 
-std::shared_ptr<const void> Constant::find_form(const Key& key) {
+std::shared_ptr<const void> Constant::find_derived(const Key& key) {
   const std::scoped_lock lock(mutex_);
-  for (const auto& [known, form] : forms_) {
-    if (known == key) return form;
+  for (const auto& [known, earlier] : derived_) {
+    if (known == key) return earlier;
   }
   return nullptr;
 }
 
-std::shared_ptr<const void> Constant::add_form(const Key& key, std::shared_ptr<const void> form) {
+std::shared_ptr<const void> Constant::add_derived(const Key& key, std::shared_ptr<const void> made) {
   const std::scoped_lock lock(mutex_);
-  for (const auto& [known, earlier] : forms_) {
+  for (const auto& [known, earlier] : derived_) {
     if (known == key) return earlier;
   }
-  return forms_.emplace_back(key, std::move(form)).second;
+  return derived_.emplace_back(key, std::move(made)).second;
 }
 
 }  // namespace coreml_ep::mil

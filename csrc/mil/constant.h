@@ -1,5 +1,5 @@
 // The bytes of a constant tensor, with an identity, so that work on a weight is done once for all shapes.
-// A large constant need not hold its bytes: it can remake them from its sources or from a packed form.
+// A large constant need not hold its bytes: it can remake them from its sources or from a packing.
 #pragma once
 
 #include <cstddef>
@@ -9,16 +9,13 @@
 #include <span>
 #include <vector>
 
+#include "mil/allocate.h"
 #include "mil/key.h"
 #include "mil/mutex.h"
 
 namespace coreml_ep::mil {
 
 using Bytes = std::shared_ptr<const std::byte>;
-
-// Uninitialised, aligned to 64 bytes, and followed by 64 bytes that vector loads may read.
-std::shared_ptr<std::byte> allocate(size_t size);
-
 using ConstantRef = std::shared_ptr<Constant>;
 
 // Safe to use from several threads.
@@ -42,18 +39,18 @@ class Constant : public std::enable_shared_from_this<Constant> {
   Bytes bytes();  // valid while the result is held
 
   // Something computed from this constant, such as a packing or a digest, made once for each `key`.
-  // `make` returns a shared_ptr<T>. The key must cover the kind of form and every shape it depends on.
+  // `make` returns a shared_ptr<T>. The key must cover the kind of thing and every shape it depends on.
   template <class T, class Make>
-  std::shared_ptr<const T> form(const Key& key, Make make) {
-    auto found = find_form(key);
-    return std::static_pointer_cast<const T>(found ? found : add_form(key, make()));
+  std::shared_ptr<const T> derived(const Key& key, Make make) {
+    auto found = find_derived(key);
+    return std::static_pointer_cast<const T>(found ? found : add_derived(key, make()));
   }
   // Frees the raw bytes as soon as nobody holds them. `restore` undoes a packing that it keeps alive.
   void release(Recipe restore);
 
  private:
-  std::shared_ptr<const void> find_form(const Key& key);
-  std::shared_ptr<const void> add_form(const Key& key, std::shared_ptr<const void> form);
+  std::shared_ptr<const void> find_derived(const Key& key);
+  std::shared_ptr<const void> add_derived(const Key& key, std::shared_ptr<const void> made);
 
   const uint64_t id_;
   const size_t size_;
@@ -63,7 +60,7 @@ class Constant : public std::enable_shared_from_this<Constant> {
   Bytes held_;
   std::weak_ptr<const std::byte> lent_;
   Recipe recipe_;
-  std::vector<std::pair<Key, std::shared_ptr<const void>>> forms_;
+  std::vector<std::pair<Key, std::shared_ptr<const void>>> derived_;
 };
 
 }  // namespace coreml_ep::mil

@@ -6,7 +6,7 @@
 
 namespace coreml_ep::mil {
 
-// The element types that an op computes on. The builder checks them and widens narrow ones.
+// The element types that an op computes on. The builder checks them and widens short ones.
 enum class Domain : uint8_t {
   any,      // moves data of any type without arithmetic
   floats,   // every operand has the same float type
@@ -71,6 +71,11 @@ inline void put(Arguments& a, Axis v) { put(a, v.index); }
 inline void put(Arguments& a, double v) { a.params.push_back({0, v, {}, {}}); }
 inline void put(Arguments& a, const std::string_view& v) { a.params.push_back({0, 0, v, {}}); }
 inline void put(Arguments& a, const Ints& v) { a.params.push_back({0, 0, {}, v}); }
+template <class Record>
+  requires std::is_trivially_copyable_v<Record>
+void put(Arguments& a, const Record& v) {
+  put(a, std::string_view(reinterpret_cast<const char*>(&v), sizeof v));
+}
 
 template <class T>
 constexpr Param::Kind kind_of() {
@@ -81,7 +86,8 @@ constexpr Param::Kind kind_of() {
   if (std::is_same_v<T, DType>) return dtype;
   if (std::is_same_v<T, Ints>) return ints;
   if (std::is_same_v<T, Axis>) return axis;
-  return std::is_same_v<T, Axes> ? axes : integer;
+  if (std::is_same_v<T, Axes>) return axes;
+  return std::is_class_v<T> ? record : integer;
 }
 
 }  // namespace detail
@@ -91,6 +97,8 @@ struct Def;
 
 // Arguments are Value (or one Values) for operands, and int64_t, double, bool, string_view, DType, Ints,
 // Axis or Axes for parameters. The result is Value, or Values for an op with several outputs.
+// An op that never leaves its back end may take one plain struct as its only parameter: see Op::record.
+// Records are compared by their bytes, so padding can make CSE miss a pair, but never merge a wrong one.
 template <class Result, class... Args>
 struct Def<Result(Args...)> : OpDef {
   // `names` has one word per argument; "?" ends that of an optional operand.

@@ -72,6 +72,8 @@ std::string param_text(const Param& param, Param::Kind kind) {
     case Param::Kind::ints:
     case Param::Kind::axes:
       return text(Ints(param.ints));
+    case Param::Kind::record:
+      return "{...}";
     default:
       return text(param.integer);
   }
@@ -99,6 +101,12 @@ const Param& Op::param(std::string_view name) const {
     if (def->params[i] == name) return params[i];
   }
   fail(def->name, " has no parameter ", name);
+}
+
+const void* Op::record_bytes(size_t size) const {
+  if (def->kinds[0] != Param::Kind::record || params[0].text.size() != size)
+    fail(def->name, " has no such record");
+  return params[0].text.data();
 }
 
 void Storage::assign(Op& op, const Arguments& arguments) {

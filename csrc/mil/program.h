@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cstring>
 #include <memory>
 #include <string>
 #include <vector>
@@ -66,11 +67,11 @@ using Values = SmallVector<Value, 4>;
 
 // A parameter of an op: a literal that is known when the program is built.
 struct Param {
-  enum class Kind : uint8_t { integer, real, flag, text, dtype, ints, axis, axes };
+  enum class Kind : uint8_t { integer, real, flag, text, dtype, ints, axis, axes, record };
 
   int64_t integer = 0;  // also a flag, a dtype or an axis
   double real = 0;
-  std::string_view text;
+  std::string_view text;          // also the bytes of a record
   std::span<const int64_t> ints;  // also axes
 };
 
@@ -92,6 +93,14 @@ struct Op {
   std::string_view text(std::string_view name) const { return param(name).text; }
   DType dtype(std::string_view name) const { return static_cast<DType>(param(name).integer); }
   Ints ints(std::string_view name) const { return param(name).ints; }
+  // The struct that an op of a back end's own takes as its only parameter.
+  template <class Record>
+  Record record() const {
+    Record record;
+    std::memcpy(&record, record_bytes(sizeof record), sizeof record);
+    return record;
+  }
+  const void* record_bytes(size_t size) const;  // fails unless the op has a record of this size
 };
 
 Op* Value::from(const OpDef& def) const {

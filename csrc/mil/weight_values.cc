@@ -37,7 +37,7 @@ FilterValues examine(std::span<const float> weights, size_t filter_size) {
 
 template <class Answer, class Find>
 Answer remembered(Value weight, const Key& key, const Find& find) {
-  return *weight.constant()->form<Answer>(key, [&] {
+  return *weight.constant()->derived<Answer>(key, [&] {
     const Bytes bytes = weight.constant()->bytes();
     const auto* first = reinterpret_cast<const float*>(bytes.get());
     return std::make_shared<Answer>(find(std::span(first, first + weight.count())));

@@ -34,9 +34,9 @@ inline constexpr mil::Def<Value(Value x, Value y, Value bias, Value scale, Value
 // The same for matmul_blockwise.
 inline constexpr mil::Def<Value(Value x, Value data, Value bias, Value scale, Value residual,
                                 Value block_scale, Value offset, int64_t activation, double alpha,
-                                double beta, bool narrow)>
+                                double beta, bool round_x)>
     fused_blockwise{"fused_blockwise",
-                    "x data bias? scale? residual? block_scale offset? activation alpha beta narrow",
+                    "x data bias? scale? residual? block_scale offset? activation alpha beta round_x",
                     {mil::Domain::mixed, nullptr}};
 
 }  // namespace coreml_ep::cpu

@@ -32,7 +32,7 @@ std::optional<Open> open_producer(Value x) {
     return Open{fused_matmul.with(op[0], op[1], op[2], {}, {}, 0, 0, 0, false, true), x.dim(-1), op.node};
   }
   if (op.is(mil::matmul_blockwise)) {
-    return Open{fused_blockwise.with(op[0], op[1], op[4], {}, {}, op[2], op[3], 0, 0, 0, op.flag("narrow")),
+    return Open{fused_blockwise.with(op[0], op[1], op[4], {}, {}, op[2], op[3], 0, 0, 0, op.flag("round_x")),
                 x.dim(-1), op.node};
   }
   if (!op.is(fused_matmul) && !op.is(fused_blockwise) && !op.is(conv_last) && !op.is(depthwise_last))

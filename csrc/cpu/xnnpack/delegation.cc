@@ -55,7 +55,7 @@ mil::Bytes filters_of(const Layer& layer) {
   if (stored.size == 1 || stored.inner == 1) return layer.weight->bytes();
   const mil::Key key("xnnpack filters", layer.dtype, stored.size, stored.inner);
   bool made = false;
-  mil::Bytes filters = layer.weight->form<std::byte>(key, [&] {
+  mil::Bytes filters = layer.weight->derived<std::byte>(key, [&] {
     auto swapped = mil::allocate(layer.weight->size());
     swap_last_axes(layer.dtype, layer.weight->bytes().get(), stored, swapped.get());
     made = true;
@@ -132,7 +132,7 @@ class Delegate {
         identity_(identity_of(layer_)),
         input_bytes_(op[0].type().bytes()) {
     const auto make = [] { return std::make_shared<Reserve>(); };
-    reserve_ = layer_.weight ? layer_.weight->form<Reserve>(mil::Key("xnnpack reserve"), make) : make();
+    reserve_ = layer_.weight ? layer_.weight->derived<Reserve>(mil::Key("xnnpack reserve"), make) : make();
     if (layer_.leaves_epilogue) epilogue_.emplace(op);
   }
 

@@ -74,11 +74,11 @@ inline constexpr Def<Value(Value x, Value weight, Value x_zero_point, Value weig
         {Domain::mixed, detail::conv_quantized_type, nullptr, detail::expand_conv_quantized}};
 
 // x [..., K] times the transpose of a blockwise weight [N, K] with scales [N, blocks], plus bias [N].
-// With `narrow` the model allows x to be rounded to int8, block by block.
-inline constexpr Def<Value(Value x, Value data, Value scale, Value offset, Value bias, bool narrow)>
+// With `round_x` the model allows x to be rounded to int8, block by block.
+inline constexpr Def<Value(Value x, Value data, Value scale, Value offset, Value bias, bool round_x)>
     matmul_blockwise{
         "matmul_blockwise",
-        "x data scale offset? bias? narrow",
+        "x data scale offset? bias? round_x",
         {Domain::mixed, detail::matmul_blockwise_type, nullptr, detail::expand_matmul_blockwise}};
 
 constexpr bool is_byte(DType dtype) { return dtype == DType::int8 || dtype == DType::uint8; }

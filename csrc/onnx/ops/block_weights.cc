@@ -65,7 +65,7 @@ Value zero_points(Value given, Value data, int64_t bits, const Shape& shape) {
 Emitter matmul_nbits(Node& node) {
   const int64_t depth = node.require<int64_t>("K"), columns = node.require<int64_t>("N");
   const int64_t bits = read_bits(node), block_size = read_block_size(node);
-  const bool narrow = node.integer("accuracy_level", 0) == 4;
+  const bool round_x = node.integer("accuracy_level", 0) == 4;
   if (depth < 1 || depth > mil::kMaxElements || columns < 1) node.refuse("its K or N is out of range");
   if (node.has_input(4)) node.refuse("it reorders its blocks with g_idx");
   if (node.flag("weight_prepacked")) node.refuse("its weight is packed for another provider");
@@ -84,7 +84,7 @@ Emitter matmul_nbits(Node& node) {
     pad.back() = padded - depth;
     x = mil::pad(x, pad, "constant", 0);
     if (data.constant() && scale.constant() && offset.constant()) {
-      return mil::reshape(mil::matmul_blockwise(x, data, scale, offset, in[5], narrow), shape);
+      return mil::reshape(mil::matmul_blockwise(x, data, scale, offset, in[5], round_x), shape);
     }
     const Value y = mil::matmul(x, dequantize(data, {scale, offset, 1, block_size}), false, true);
     return mil::reshape(in[5] ? y + in[5] : y, shape);

@@ -81,7 +81,7 @@ class Description {
 }  // namespace
 
 std::string digest(mil::Constant& constant, Hash hash) {
-  return *constant.form<std::string>(mil::Key("digest"), [&] {
+  return *constant.derived<std::string>(mil::Key("digest"), [&] {
     return std::make_shared<std::string>(hash(constant.bytes().get(), constant.size()));
   });
 }

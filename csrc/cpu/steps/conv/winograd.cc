@@ -33,7 +33,7 @@ class Winograd {
                    t_.tiles * (in_stride_ + out_stride_) * 4 < weight_step_ * 3) {
     if (!t_.keeps_weight) return;
     const mil::Key key("winograd", t_.planes, t_.taps, t_.inputs, t_.outputs, t_.fold);
-    kept_ = op[kWeight].constant()->form<float>(key, [&] {
+    kept_ = op[kWeight].constant()->derived<float>(key, [&] {
       auto weights = allocate_weight(t_.planes * weight_step_);
       weigh(weights.get(), Threads());
       return weights;

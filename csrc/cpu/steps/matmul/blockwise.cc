@@ -84,7 +84,7 @@ std::shared_ptr<const Weight> packed_weight(Value data, Value scale, Value offse
     key.add(part ? part.constant() : nullptr);
     if (part) key.add(part.type());
   }
-  auto weight = data.constant()->form<Weight>(key, [&] { return pack(data, scale, offset); });
+  auto weight = data.constant()->derived<Weight>(key, [&] { return pack(data, scale, offset); });
   data.constant()->release([weight, flip = sign_bits(data.dtype())](std::byte* out) {
     weight->for_blocks([&](int64_t block, const uint32_t* from, int64_t step) {
       for (int64_t i = 0; i < weight->words(); ++i)
@@ -157,7 +157,7 @@ Step fused_product(const Op& op) {
   const auto weight = packed_weight(op[kWeight], op[kBlockScale], op[kOffset]);
   const EpilogueOf epilogue_of(op);
   const int64_t depth = weight->depth(), rows = op[kInput].count() / depth;
-  const bool rounded = op.flag("narrow") && weight->format.bits == 4,
+  const bool rounded = op.flag("round_x") && weight->format.bits == 4,
              direct = rounded || rows <= kMaxDirectRows;
   const auto run = [=](const Call& call) {
     const Epilogue epilogue = epilogue_of(call, weight->columns);
@@ -178,7 +178,7 @@ Step fused_product(const Op& op) {
 // The same with an empty epilogue. The bias comes last here.
 Step product(const Op& op) {
   mil::Arguments arguments =
-      fused_blockwise.with(op[0], op[1], op[4], {}, {}, op[2], op[3], 0, 0, 0, op.flag("narrow"));
+      fused_blockwise.with(op[0], op[1], op[4], {}, {}, op[2], op[3], 0, 0, 0, op.flag("round_x"));
   Step step = fused_product({&fused_blockwise, arguments.inputs, arguments.params, op.outputs});
   step.run = [run = std::move(step.run)](const Call& call) {
     const void* const inputs[] = {call.inputs[0], nullptr, call.inputs[4]};

@@ -108,7 +108,7 @@ PackedWeight pack_constant(const mil::ConstantRef& constant, bool transposed, in
   const int64_t size = packed_size(k, n),
                 matrices = k * n == 0 ? 0 : constant->size() / sizeof(float) / (k * n);
   bool made = false;
-  PackedWeight weight = constant->form<float>(key, [&] {
+  PackedWeight weight = constant->derived<float>(key, [&] {
     const mil::Bytes bytes = constant->bytes();
     const auto* raw = reinterpret_cast<const float*>(bytes.get());
     auto packed = allocate_weight(matrices * size);
@@ -128,6 +128,11 @@ PackedWeight pack_constant(const mil::ConstantRef& constant, bool transposed, in
     });
   }
   return weight;
+}
+
+std::shared_ptr<float> allocate_weight(int64_t count) {
+  return std::reinterpret_pointer_cast<float>(
+      mil::allocate(count * sizeof(float), mil::Placement::side_by_side));
 }
 
 void Epilogue::afterwards(float* result, int64_t stride, int64_t rows, int64_t columns) const {

@@ -123,7 +123,7 @@ mil::Bytes pack_constant(const NarrowLayout& layout, Value weight, Value zero_po
   mil::Key key("low precision", dtype, zero_point ? zero_point.constant() : nullptr);
   key.add_bytes(&layout, sizeof layout);
   bool made = false;
-  mil::Bytes packed = weight.constant()->form<std::byte>(key, [&] {
+  mil::Bytes packed = weight.constant()->derived<std::byte>(key, [&] {
     const mil::Bytes raw = weight.constant()->bytes(),
                      zeros = zero_point ? zero_point.constant()->bytes() : nullptr;
     auto memory = mil::allocate(layout.bytes());

@@ -36,7 +36,7 @@ void FilterLayout::pack(const float* filters, float* out) const {
 PackedWeight FilterLayout::pack(const mil::ConstantRef& filters) const {
   if (fold == 1) return pack_constant(filters, transposed, k, n, taps);
   const mil::Key key("folded filters", taps, k, n, fold, transposed);
-  return filters->form<float>(key, [&] {
+  return filters->derived<float>(key, [&] {
     auto packed = allocate_weight(groups * packed_size(k, n));
     pack(reinterpret_cast<const float*>(filters->bytes().get()), packed.get());
     return packed;
