@@ -1,4 +1,4 @@
-// Hands the plugin its Core ML side, which is coreml/serving/context.py, and lets that code reach a run's
+// Hands the plugin its Core ML side, which is coreml/serving/session.py, and lets that code reach a run's
 // tensors. Python only ever gets copies of them. Whatever takes time or a mutex runs without the GIL.
 #include "runtime/accelerator/accelerator.h"
 
@@ -258,7 +258,7 @@ std::shared_ptr<runtime::AcceleratedShape> PythonPartition::add_shape() {
 class PythonSession : public runtime::Accelerator {
  public:
   explicit PythonSession(const runtime::OptionValues& options)
-      : object_(std::make_shared<Owned>(python_module("serving.context").attr("Session")(options))) {}
+      : object_(std::make_shared<Owned>(python_module("serving.session").attr("Session")(options))) {}
 
   std::shared_ptr<runtime::AcceleratedPartition> add_partition(
       std::shared_ptr<mil::Context> context) override {

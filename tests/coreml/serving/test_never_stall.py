@@ -15,7 +15,7 @@ from harness.serving import Layer, finish_script, program, programs, start_scrip
 from onnxruntime_ep_coreml import CoreMLWarning, report, wait_for_compiles
 from onnxruntime_ep_coreml.coreml.device import compiler
 from onnxruntime_ep_coreml.coreml.process.scheduler import Job, Scheduler
-from onnxruntime_ep_coreml.coreml.serving import shape
+from onnxruntime_ep_coreml.coreml.serving import policy
 
 pytestmark = pytest.mark.filterwarnings("error::onnxruntime_ep_coreml.CoreMLWarning")
 
@@ -28,8 +28,8 @@ def in_child(mac, monkeypatch):
 
 
 def expect_compiles_to_take(monkeypatch, seconds):
-    monkeypatch.setattr(shape, "COMPILE_SECONDS", seconds)
-    monkeypatch.setattr(shape, "COMPILE_SECONDS_PER_OP", 0)
+    monkeypatch.setattr(policy, "COMPILE_SECONDS", seconds)
+    monkeypatch.setattr(policy, "COMPILE_SECONDS_PER_OP", 0)
 
 
 @contextlib.contextmanager
@@ -75,10 +75,9 @@ def test_heat_adds_up_over_sessions(mac, monkeypatch):
         """Each run on the CPU takes one second."""
 
         perf_counter = map(float, range(10**6)).__next__
-        time = shape.time.time
 
     expect_compiles_to_take(monkeypatch, 2.5)
-    monkeypatch.setattr(shape, "time", Clock)
+    monkeypatch.setattr("onnxruntime_ep_coreml.coreml.serving.session.time", Clock)
     compiles = []
     for _ in range(3):
         session = FREE.open()
@@ -258,7 +257,7 @@ def test_runs_go_on_where_no_thread_can_start(mac, monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(shape, "scheduler", scheduler := Scheduler())
+    monkeypatch.setattr("onnxruntime_ep_coreml.coreml.serving.program.scheduler", scheduler := Scheduler())
     monkeypatch.setattr(threading.Thread, "start", refuse)
     session = FREE.open(compile_mode="Background")
     with pytest.warns(CoreMLWarning, match="can't start new thread"):
@@ -278,17 +277,17 @@ def test_a_job_that_raises_does_not_hold_up_the_rest(caplog):
 def test_a_program_unloaded_and_evicted_while_it_runs_finishes(mac, empty_cache):
     session = FREE.open(compile_mode="Blocking", model_cache_max_bytes=1)
     FREE.assert_right(session, 1)
-    with ThreadPoolExecutor(shape.MAX_LOADED + 1) as pool:
+    with ThreadPoolExecutor(policy.MAX_LOADED + 1) as pool:
         mac.spoil("predict", "hang")
         runs = []
-        for rows in range(1, shape.MAX_LOADED + 2):
+        for rows in range(1, policy.MAX_LOADED + 2):
             runs.append(pool.submit(FREE.assert_right, session, rows))
             mac.wait_for("predict", rows + 1)
         state, entries = programs(session)[1, 16].state, len(empty_cache.entries())
         mac.mend("predict")
         for run in runs:
             run.result()
-    assert (state, entries) == ("cold", shape.MAX_LOADED + 1)
+    assert (state, entries) == ("cold", policy.MAX_LOADED + 1)
     assert programs(session)[1, 16].runs == 2
 
 
@@ -302,7 +301,7 @@ def test_threads_with_more_shapes_than_stay_loaded(mac, monkeypatch, mode):
             assert wait_for_compiles(session)
     statuses = programs(session).values()
     assert sum(each.runs + sum(each.fallbacks.values()) for each in statuses) == 80
-    assert 0 < sum(each.state == "loaded" for each in statuses) <= shape.MAX_LOADED
+    assert 0 < sum(each.state == "loaded" for each in statuses) <= policy.MAX_LOADED
     assert any(each.runs for each in statuses) and not any(each.cause for each in statuses)
 
 

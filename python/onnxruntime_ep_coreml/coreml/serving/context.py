@@ -1,4 +1,4 @@
-"""What a session's shapes share on the Core ML side. bindings/accelerator.cc makes and calls it."""
+"""What a session's programs share: its settings, the cache, what is known of each, and the warnings."""
 
 from __future__ import annotations
 
@@ -19,11 +19,10 @@ from onnxruntime_ep_coreml.coreml.cache.folder import KEY_LENGTH, MAX_NOTES, Cac
 from onnxruntime_ep_coreml.coreml.package import layout
 from onnxruntime_ep_coreml.coreml.process.forks import is_forked
 from onnxruntime_ep_coreml.coreml.process.scheduler import scheduler
-from onnxruntime_ep_coreml.coreml.serving.shape import Partition
 from onnxruntime_ep_coreml.coreml.settings import resolve
 from onnxruntime_ep_coreml.coreml.status import SessionStatus, warn
 
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+_sessions: weakref.WeakSet[Context] = weakref.WeakSet()
 
 
 @functools.cache
@@ -35,11 +34,11 @@ def _library_digest() -> str:
     return digest.hexdigest()
 
 
-class Session:
+class Context:
     def __init__(self, options: Mapping[str, str]) -> None:
         self.settings = settings = resolve(options)
         # The one process that may load and run its programs, if any may.
-        self.process = os.getpid() if settings.simulated or not is_forked() else None
+        self._process = os.getpid() if settings.simulated or not is_forked() else None
         self._warnings: dict[str, None] = {}
         self._unraised: deque[str] = deque()
         self._max_bytes = int(options["ModelCacheMaxBytes"])
@@ -79,8 +78,8 @@ class Session:
                 "ModelCacheDirectory to a folder that can be written."
             )
 
-    def add_partition(self) -> Partition:
-        return Partition(self)
+    def is_forked(self) -> bool:
+        return self._process != os.getpid()
 
     def wait_for_compiles(self, timeout: float | None) -> bool:
         ended = scheduler.wait(self, timeout)
@@ -114,9 +113,13 @@ class Session:
         if len(self._changes) > MAX_NOTES:
             self.save_notes()
 
+    def remember(self, key: str, **fields: Any) -> None:
+        self.add_note(key, **fields)
+        self.save_notes()
+
     def save_notes(self) -> None:
         changes, self._changes = self._changes, {}
-        if changes and self.process == os.getpid():
+        if changes and not self.is_forked():
             self._notes = self.cache.add_notes(changes.copy())
 
     def warn_once(self, message: str) -> None:
@@ -124,6 +127,9 @@ class Session:
         if message not in self._warnings:
             self._warnings[message] = None
             self._unraised.append(message)
+
+    def warn_of_fallback(self, cause: str) -> None:
+        self.warn_once(f"The CPU back end takes over from {self.settings.name}: {cause}.")
 
     def raise_warnings(self) -> None:
         while self._unraised:
