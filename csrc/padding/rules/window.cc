@@ -1,0 +1,99 @@
+// Convolutions and pools. A window that reaches past the real elements must find what the op's own padding
+// is.
+#include <cmath>
+
+#include "mil/ops/convolution.h"
+#include "mil/ops/elementwise.h"
+#include "mil/ops/quantized.h"
+#include "mil/ops/tensor.h"
+#include "padding/rules.h"
+
+namespace coreml_ep::padding {
+namespace {
+
+constexpr int64_t kFirstSpatial = 2;
+
+bool is_pool(const Op& op) { return op.is(mil::max_pool) || op.is(mil::avg_pool); }
+
+Ints kernel_of(const Op& op) {
+  return is_pool(op) ? op.ints("kernel_sizes") : op[1].shape().from(kFirstSpatial);
+}
+
+// Pads x by hand along one axis, for an op whose padding in front depends on the size, as SAME's does.
+void shift(Site& site, Padded& x, int64_t axis, int64_t before, int64_t size) {
+  Indices sources(size), positions;
+  for (int64_t i = 0; i < size; ++i) {
+    sources[i] = std::clamp<int64_t>(i - before, 0, x.layout[axis].size() - 1);
+    if (sources[i] == i - before) positions.push_back(i);
+  }
+  x.value = site.gathered({x.value, {}}, axis, std::move(sources), size);
+  x.layout[axis] = Positions(std::move(positions));
+}
+
+// An average that leaves out the op's own padding has counted ours. This gives each result its true divisor.
+Value recount(Site& site, Value mean, const Padded& x, const Ints& pad) {
+  const Ints kernel = kernel_of(site.exact()), strides = site.exact().ints("strides");
+  for (size_t i = 0; i < kernel.size(); ++i) {
+    const int64_t axis = kFirstSpatial + i;
+    const Positions& real = x.layout[axis];
+    std::vector<float> factors(mean.dim(axis), 1);
+    for (int64_t j = 0; j < site.exact().output().dim(axis); ++j) {
+      const int64_t start = j * strides[i] - pad[2 * i];
+      const auto overlap = [&](int64_t begin, int64_t size) {
+        return static_cast<float>(std::min(start + kernel[i], begin + size) - std::max(start, begin));
+      };
+      factors[j] = overlap(0, x.value.dim(axis)) / overlap(real[0], real.size());
+    }
+    if (!site.decide(Edit::rescale, -1, axis, x.is_padded(axis) && kernel[i] > 1)) continue;
+    mean = mean * mil::along_axis(site.hidden_reals(axis, {mean.dim(axis)}, factors, mean.dtype()), axis,
+                                  mean.rank());
+  }
+  return mean;
+}
+
+Value with_pad(const Op& op, const Values& operands, const Ints& pad) {
+  mil::Arguments arguments{op.def, std::span<const Value>(operands), std::span<const mil::Param>(op.params)};
+  arguments.params[&op.param("pad") - op.params.data()].ints = pad;
+  return mil::emit(arguments)[0];
+}
+
+Results window(Site& site) {
+  const Op& op = site.exact();
+  const bool integers = op.is(mil::conv_integer) || op.is(mil::conv_quantized);
+  const int64_t rank = op[0].rank();
+  Padded x = site.with_prefix(0, mil::iota(kFirstSpatial, rank));
+  if (!is_pool(op)) site.require_whole(x, 1);
+  Values operands{Value()};
+  for (size_t i = 1; i < op.inputs.size(); ++i) operands.push_back(site.fixed(i));
+
+  const Ints kernel = kernel_of(op), exact_pad = op.ints("pad");
+  Ints pad = site.largest().ints("pad"), masked;
+  for (size_t i = 0; i < kernel.size(); ++i) {
+    const int64_t axis = kFirstSpatial + i, before = exact_pad[2 * i];
+    const bool shifts = site.decide(Edit::shift, 0, axis, before != pad[2 * i]);
+    if (shifts) {
+      if (op.is(mil::conv_transpose)) site.refuse("the padding of conv_transpose depends on the size");
+      shift(site, x, axis, before, pad[2 * i] + x.value.dim(axis) + pad[2 * i + 1]);
+      pad[2 * i] = pad[2 * i + 1] = 0;
+    }
+    // A window of one element reads nothing but real ones.
+    if (shifts || kernel[i] > 1 || exact_pad[2 * i + 1] > 0) masked.push_back(axis);
+  }
+  const Value zero_point = integers ? operands[2] : Value();
+  operands[0] = site.filled(
+      x, masked, zero_point ? zero_point : mil::like(x.value, op.is(mil::max_pool) ? -HUGE_VAL : 0));
+  Value out = with_pad(site.largest(), operands, pad);
+  if (op.is(mil::avg_pool) && op.flag("exclude_padding_from_average")) out = recount(site, out, x, pad);
+
+  Layout layout = prefix_layout(op.output().shape());
+  layout[0] = x.layout[0];
+  if (is_pool(op)) layout[1] = x.layout[1];
+  return {{out, layout}};
+}
+
+const Rules kRules{{&mil::conv, window, "pad"},         {&mil::conv_transpose, window, "pad"},
+                   {&mil::conv_integer, window, "pad"}, {&mil::conv_quantized, window, "pad"},
+                   {&mil::max_pool, window, "pad"},     {&mil::avg_pool, window, "pad"}};
+
+}  // namespace
+}  // namespace coreml_ep::padding
