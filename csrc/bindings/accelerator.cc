@@ -12,6 +12,7 @@
 #include "bindings/module.h"
 #include "bindings/program.h"
 #include "bindings/signals.h"
+#include "bindings/source.h"
 #include "runtime/accelerator/fingerprint.h"
 #include "runtime/accelerator/staging.h"
 
@@ -65,34 +66,32 @@ std::vector<void*> pointers(const Arrays& arrays, const Types& types) {
   return data;
 }
 
-// A partition's program for one shape. It owns all that it needs, so it may outlive its session.
-struct Source {
-  std::shared_ptr<mil::Context> context;
-  mil::Program program;
-
-  std::pair<std::shared_ptr<mil::Program>, Staging> legalise(int opset, bool fp16) const {
-    coreml::Legal legal = coreml::legalise(program, *context, {static_cast<coreml::Opset>(opset), fp16});
-    Staging staging(program, legal);
-    return {std::make_shared<mil::Program>(std::move(legal.program)), std::move(staging)};
-  }
-};
+std::pair<std::shared_ptr<mil::Program>, Staging> legalise(const Source& source, int opset, bool fp16) {
+  coreml::Legal legal =
+      coreml::legalise(*source.program, *source.context, {static_cast<coreml::Opset>(opset), fp16});
+  Staging staging(*source.program, legal);
+  return {std::make_shared<mil::Program>(std::move(legal.program)), std::move(staging)};
+}
 
 // One call from the plugin. Python may keep it, in a traceback for example, but can use it only meanwhile.
 class Call {
  public:
   struct Frame {
-    const std::shared_ptr<mil::Context>& context;
-    const runtime::BuildProgram& build;
+    const runtime::Signature& signature;
     const runtime::RunOnCpu* run_on_cpu = nullptr;  // null at session creation, like the tensors
     std::span<const void* const> inputs = {};
     std::span<void* const> outputs = {};
     const runtime::SaveInputs* save_inputs = nullptr;
+    int64_t flops = 0;
   };
 
   explicit Call(const Frame& frame) : frame_(&frame) {}
   void end() { frame_ = nullptr; }
 
-  Source build() const { return {frame().context, frame().build()}; }
+  SignatureView signature() const {
+    return {[this] { return frame().signature; }};
+  }
+  int64_t flops() const { return run().flops; }
   void run_on_cpu() const { (*run().run_on_cpu)(run().inputs, run().outputs); }
 
   Arrays inputs(const Staging& staging) const { return copies(staging.inputs, run(staging).inputs); }
@@ -206,15 +205,13 @@ class Owned {
 class PythonPartition : public runtime::AcceleratedPartition,
                         public std::enable_shared_from_this<PythonPartition> {
  public:
-  PythonPartition(std::shared_ptr<const Owned> session, std::shared_ptr<mil::Context> context)
-      : session(std::move(session)),
-        context(std::move(context)),
-        object((*this->session)->attr("add_partition")()) {}
+  explicit PythonPartition(std::shared_ptr<const Owned> session)
+      : session(std::move(session)), object((*this->session)->attr("add_partition")()) {}
 
   std::shared_ptr<runtime::AcceleratedShape> add_shape() override;
+  std::string status() const override { return object.status(); }
 
   const std::shared_ptr<const Owned> session;  // so that it closes after its shapes
-  const std::shared_ptr<mil::Context> context;
   const Owned object;
 };
 
@@ -223,13 +220,12 @@ class PythonShape : public runtime::AcceleratedShape {
   explicit PythonShape(std::shared_ptr<PythonPartition> partition)
       : partition_(std::move(partition)), object_(partition_->object->attr("add_shape")()) {}
 
-  void prepare(const runtime::BuildProgram& build) override { call("prepare", {partition_->context, build}); }
+  void prepare(const runtime::Signature& signature) override { call("prepare", {signature}); }
 
   bool run(std::span<const void* const> inputs, std::span<void* const> outputs,
-           const runtime::BuildProgram& build, const runtime::RunOnCpu& run_on_cpu,
+           const runtime::Signature& signature, int64_t flops, const runtime::RunOnCpu& run_on_cpu,
            const runtime::SaveInputs& save_inputs) override {
-    if (const auto served =
-            call("run", {partition_->context, build, &run_on_cpu, inputs, outputs, &save_inputs}))
+    if (const auto served = call("run", {signature, &run_on_cpu, inputs, outputs, &save_inputs, flops}))
       return *served;
     run_on_cpu(inputs, outputs);
     return false;
@@ -260,9 +256,8 @@ class PythonSession : public runtime::Accelerator {
   explicit PythonSession(const runtime::OptionValues& options)
       : object_(std::make_shared<Owned>(python_module("serving.session").attr("Session")(options))) {}
 
-  std::shared_ptr<runtime::AcceleratedPartition> add_partition(
-      std::shared_ptr<mil::Context> context) override {
-    return in_python([&] { return std::make_shared<PythonPartition>(object_, std::move(context)); });
+  std::shared_ptr<runtime::AcceleratedPartition> add_partition() override {
+    return in_python([&] { return std::make_shared<PythonPartition>(object_); });
   }
 
   bool wait_for_compiles(double timeout_seconds) override {
@@ -299,17 +294,22 @@ void bind_predictor(py::module_& module) {
 
   py::class_<Staging>(module, "Staging")
       .def_readonly("guard", &Staging::guard)
+      .def("fitted", &Staging::fitted)
       .def_readonly("uses_fp16", &Staging::uses_fp16);
 
   py::class_<Source>(module, "Source")
-      .def_property_readonly("op_count", [](const Source& source) { return source.program.ops.size(); })
+      .def_property_readonly("op_count", [](const Source& source) { return source.program->ops.size(); })
       .def(
-          "fingerprint", [](const Source& source) { return runtime::fingerprint(source.program, sha256); },
+          "fingerprint", [](const Source& source) { return runtime::fingerprint(*source.program, sha256); },
           without_gil)
-      .def("legalise", &Source::legalise, without_gil);
+      .def_property_readonly(
+          "program",
+          [](const Source& source) { return std::const_pointer_cast<mil::Program>(source.program); })
+      .def("legalise", legalise, without_gil);
 
   py::class_<Call>(module, "Call")
-      .def("build", &Call::build, without_gil)
+      .def("signature", &Call::signature, py::keep_alive<0, 1>())
+      .def_property_readonly("flops", &Call::flops)
       .def("run_on_cpu", &Call::run_on_cpu, without_gil)
       .def("try_on_cpu", &Call::try_on_cpu)
       .def("inputs", &Call::inputs)

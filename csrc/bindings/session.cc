@@ -5,7 +5,9 @@
 #include <pybind11/stl.h>
 
 #include "bindings/module.h"
+#include "bindings/source.h"
 #include "cpu/machine/isa.h"
+#include "runtime/capacity.h"
 #include "runtime/cgroup.h"
 
 namespace coreml_ep::bindings {
@@ -113,12 +115,14 @@ py::dict activity(const Session& session, size_t index) {
   const Partition& partition = partition_at(session, index);
   py::list shapes;
   for (const auto& shape : partition.shapes().entries()) shapes.append(describe_shape(*shape));
-  return py::dict("counts"_a = describe_counts(partition.counts()), "shapes"_a = shapes,
-                  "evicted_shapes"_a = partition.shapes().evicted());
+  return py::dict(
+      "counts"_a = describe_counts(partition.counts()), "shapes"_a = shapes,
+      "classes"_a = text_or_none(partition.accelerated() ? partition.accelerated()->status() : ""),
+      "evicted_shapes"_a = partition.shapes().evicted());
 }
 
 runtime::Tensor input_for(const onnx::GraphValue& value, bool needs_value, const py::dict& shapes,
-                          const py::dict& arrays, py::list& keep_alive) {
+                          const py::dict& arrays, std::vector<mil::Bytes>& elements) {
   const mil::DType dtype = onnx::dtype_of_onnx(value.onnx_type).value_or(runtime::kOpaque);
   const py::str name = text(value.name);
   if (needs_value) {
@@ -131,8 +135,8 @@ runtime::Tensor input_for(const onnx::GraphValue& value, bool needs_value, const
                                                                : nullptr;
     const py::array array = py::module_::import("numpy").attr("asarray")(
         arrays[name], numpy_name ? numpy_name : mil::name_of(dtype), "C");
-    keep_alive.append(array);
-    return {{dtype, mil::Shape(array.shape(), array.shape() + array.ndim())}, array.data()};
+    elements.push_back(mil::Constant::copy_of(array.data(), array.nbytes())->bytes());
+    return {{dtype, mil::Shape(array.shape(), array.shape() + array.ndim())}, elements.back().get()};
   }
   const std::optional<mil::Shape> shape =
       shapes.contains(name) ? mil::Shape(shapes[name].cast<std::vector<int64_t>>()) : value.shape;
@@ -142,16 +146,22 @@ runtime::Tensor input_for(const onnx::GraphValue& value, bool needs_value, const
   return {{dtype, *shape}};
 }
 
-std::shared_ptr<mil::Program> program(const Session& session, size_t index, const py::dict& shapes,
-                                      const py::dict& arrays) {
+// Python must keep the session alive.
+SignatureView signature(const Session& session, size_t index, const py::dict& shapes,
+                        const py::dict& arrays) {
   const runtime::Importer& importer = partition_at(session, index).importer();
-  py::list keep_alive;
+  std::vector<mil::Bytes> elements;
   std::vector<runtime::Tensor> inputs;
   for (const int input : importer.graph().inputs) {
     inputs.push_back(input_for(importer.graph().values[input], importer.needs_value(inputs.size()), shapes,
-                               arrays, keep_alive));
+                               arrays, elements));
   }
-  return std::make_shared<mil::Program>(importer.build(inputs));
+  return {[&importer, inputs, elements] { return runtime::Signature{importer, inputs}; }};
+}
+
+std::shared_ptr<mil::Program> program(const Session& session, size_t index, const py::dict& shapes,
+                                      const py::dict& arrays) {
+  return std::make_shared<mil::Program>(signature(session, index, shapes, arrays).get().build());
 }
 
 std::shared_ptr<mil::Program> latest_program(const Session& session, size_t index) {
@@ -176,7 +186,7 @@ py::list finish_profile(const Session& session) {
 }
 
 py::list option_table() {
-  constexpr const char* kKinds[] = {"choice", "flag", "path", "bytes"};
+  constexpr const char* kKinds[] = {"choice", "flag", "path", "bytes", "classes"};
   py::list table;
   for (const runtime::OptionSpec& spec : runtime::option_table()) {
     table.append(py::dict("key"_a = spec.key, "kind"_a = kKinds[static_cast<int>(spec.kind)],
@@ -202,6 +212,7 @@ void bind_session(py::module_& module) {
   module.attr("TOKEN_KEY") = runtime::kTokenKey;
   module.def("instruction_set", [] { return cpu::features().name; });
   module.def("cgroup_memory_limit", runtime::cgroup_memory_limit, "root"_a = "");
+  module.def("memory_limit", runtime::memory_limit);
   module.def("option_table", option_table);
   module.def("parse_options", parse_options, "typed"_a, "must_be_available"_a);
 
@@ -223,6 +234,7 @@ void bind_session(py::module_& module) {
       .def("refusals", refusals)
       .def("activity", activity)
       .def("program", program, "index"_a, "shapes"_a, "values"_a = py::dict())
+      .def("signature", signature, "index"_a, "shapes"_a, "values"_a = py::dict(), py::keep_alive<0, 1>())
       .def("latest_program", latest_program)
       .def("start_profile",
            [](const Session& self) {

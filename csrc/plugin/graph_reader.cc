@@ -129,6 +129,10 @@ void read_declared_type(const OrtValueInfo* info, GraphValue& value) {
   check(api().GetDimensions(tensor, shape.data(), shape.size()));
   for (int64_t& size : shape) size = std::max<int64_t>(size, -1);
   value.shape = shape;
+  if (!shape.contains(-1)) return;
+  std::vector<const char*> names(shape.size());
+  check(api().GetSymbolicDimensions(tensor, names.data(), names.size()));
+  for (const char* name : names) value.size_names.emplace_back(name ? name : "");
 }
 
 bool is_declared_large(const GraphValue& value) {

@@ -30,6 +30,8 @@ std::string shortfall(size_t bytes) {
 
 }  // namespace
 
+size_t memory_limit() { return limit().bytes; }
+
 void check_constant_fits(const mil::Type& type) {
   if (type.bytes() > limit().bytes) mil::fail("its output ", type, shortfall(type.bytes()));
 }

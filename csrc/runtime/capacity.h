@@ -6,6 +6,8 @@
 
 namespace coreml_ep::runtime {
 
+size_t memory_limit();  // in bytes
+
 // Fails if a table that a node makes, such as a Range, is too large.
 void check_constant_fits(const mil::Type& type);
 

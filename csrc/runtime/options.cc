@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cctype>
+#include <charconv>
 #include <cmath>
 #include <cstdlib>
 #include <numeric>
+#include <set>
 
 #include "cpu/machine/isa.h"
 #include "mil/error.h"
@@ -152,6 +154,38 @@ std::string read_bytes(const OptionSpec& spec, std::string_view typed) {
        ". Valid: a number of bytes, such as 500000000, \"500 MB\" or \"4 GiB\".");
 }
 
+// "32, 64", "batch=4,8; sequence=32,64", or a Python list or dictionary as it prints.
+std::string read_classes(const OptionSpec& spec, std::string_view typed) {
+  if (const auto flag = match(typed, {"1", "0"})) return std::string(spec.choices[*flag]);
+  if (match(typed, {"Auto"})) return "Auto";
+  const auto refuse = [&] {
+    fail("Unknown value \"", typed, "\" for ", spec.key, ".", suggest(typed, spec.choices),
+         " Or give sizes, such as \"32,64,128\" or \"batch=4,8;sequence=32,64,128\".");
+  };
+  constexpr std::string_view kSeparators = " \t,;:=[](){}'\"";
+  std::map<std::string_view, std::set<int>> lists;
+  std::string_view name;
+  for (size_t at = 0; (at = typed.find_first_not_of(kSeparators, at)) != std::string_view::npos;) {
+    const std::string_view word = typed.substr(at, typed.find_first_of(kSeparators, at) - at);
+    at += word.size();
+    int size = 0;
+    const bool is_size =
+        std::from_chars(word.data(), word.data() + word.size(), size).ptr == word.data() + word.size();
+    // A leading 0 is that of "1,024".
+    if (is_size && (size < 1 || word[0] == '0')) refuse();
+    if (is_size) lists[name].insert(size);
+    if (!is_size) lists.try_emplace(name = word);
+  }
+  std::string canonical;
+  for (const auto& [size_name, sizes] : lists) {
+    if (sizes.empty()) refuse();
+    canonical += mil::text(canonical.empty() ? "" : ";", size_name, size_name.empty() ? "" : "=");
+    for (const int size : sizes) canonical += mil::text(size == *sizes.begin() ? "" : ",", size);
+  }
+  if (canonical.empty()) refuse();
+  return canonical;
+}
+
 std::string read_path(std::string_view typed) {
   const char* home = std::getenv("HOME");
   if (home && (typed == "~" || typed.starts_with("~/"))) return mil::text(home, typed.substr(1));
@@ -166,6 +200,8 @@ std::string read_value(const OptionSpec& spec, std::string_view typed) {
       return read_flag(spec, typed);
     case Kind::bytes:
       return read_bytes(spec, typed);
+    case Kind::classes:
+      return read_classes(spec, typed);
     case Kind::path:
       break;
   }
@@ -189,6 +225,8 @@ const std::vector<OptionSpec>& option_table() {
       {"Precision", Kind::choice, "Auto", {"Auto", "Float32", "Float16", "BFloat16"}, false},
       {"Target", Kind::choice, "", {"macOS14", "macOS15", "iOS17", "iOS18"}, true},
       {"CompileMode", Kind::choice, "Auto", {"Auto", "Blocking", "Background"}, true},
+      {"SizeClasses", Kind::classes, "Auto", {"Auto", "Off"}, true},
+      {"MaxLoadedBytes", Kind::bytes, "", {}, true},
       {"VerifyFirstRun", Kind::flag, "1", {}, true},
       {"CPUFallback", Kind::flag, "1", {}, true},
   };

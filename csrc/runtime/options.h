@@ -9,7 +9,7 @@
 namespace coreml_ep::runtime {
 
 struct OptionSpec {
-  enum class Kind : uint8_t { choice, flag, path, bytes };
+  enum class Kind : uint8_t { choice, flag, path, bytes, classes };
 
   std::string_view key;
   Kind kind;

@@ -94,7 +94,7 @@ Partition::Partition(onnx::Graph graph, const cpu::Settings& settings, Accelerat
       settings_(settings),
       denormals_(denormals),
       log_(std::move(log)),
-      accelerated_(accelerator ? accelerator->add_partition(importer_.context()) : nullptr) {}
+      accelerated_(accelerator ? accelerator->add_partition() : nullptr) {}
 
 Partition::~Partition() = default;
 
@@ -163,7 +163,7 @@ void Partition::prepare() {
   try {
     std::string key;
     const auto shape = find_or_specialise(*inputs, key);
-    if (shape->accelerated) shape->accelerated->prepare([&] { return importer_.build(*inputs); });
+    if (shape->accelerated) shape->accelerated->prepare({importer_, *inputs});
   } catch (const std::exception& error) {
     // The declared shapes may be stale, or the branch never taken. A run that meets the fault reports it.
     log_(Severity::info,
@@ -232,9 +232,9 @@ void Partition::serve(const RunContext& context) {
   };
   bool accelerated = false;
   if (shape->accelerated) {
-    const auto build = [&] { return importer_.build(work.tensors); };
     const auto save_inputs = [&] { work.separate_inputs(/*in_place=*/nullptr); };
-    accelerated = shape->accelerated->run(work.inputs, work.outputs, build, std::cref(on_cpu), save_inputs);
+    accelerated = shape->accelerated->run(work.inputs, work.outputs, {importer_, work.tensors},
+                                          shape->plan->flops(), std::cref(on_cpu), save_inputs);
   } else {
     on_cpu(work.inputs, work.outputs);
   }

@@ -37,6 +37,7 @@ class Partition {
 
   const Importer& importer() const { return importer_; }
   const ShapeTable& shapes() const { return shapes_; }
+  const AcceleratedPartition* accelerated() const { return accelerated_.get(); }  // null on the CPU back end
   RunCounts counts() const { return counter_.read(); }
 
   // Between these two calls, every step that the CPU back end runs is recorded.

@@ -6,7 +6,7 @@
 #include <map>
 #include <optional>
 
-#include "mil/builder.h"
+#include "runtime/signature.h"
 
 namespace coreml_ep::runtime {
 
@@ -15,7 +15,6 @@ namespace coreml_ep::runtime {
 using OptionValues = std::map<std::string, std::string>;
 
 // The callbacks below run only inside the call that receives them, on the calling thread.
-using BuildProgram = std::function<mil::Program()>;  // the same program as the CPU plan was made from
 using RunOnCpu = std::function<void(std::span<const void* const> inputs, std::span<void* const> outputs)>;
 // Must come before any other write to the outputs. An input that the CPU back end would update in place is
 // replaced by a copy, so that the CPU can still serve the run if Core ML's outputs prove wrong.
@@ -39,11 +38,12 @@ class AcceleratedShape {
   virtual ~AcceleratedShape() = default;
 
   // Call at session creation if the model fixes this shape. It compiles as CompileMode says.
-  virtual void prepare(const BuildProgram& build) = 0;
+  virtual void prepare(const Signature& signature) = 0;
   // Writes every output. The pointers are as for cpu::Plan::run. Returns false if the CPU back end served.
   // It throws the CPU back end's errors, and under CPUFallback=0 the reason why Core ML cannot serve.
   virtual bool run(std::span<const void* const> inputs, std::span<void* const> outputs,
-                   const BuildProgram& build, const RunOnCpu& run_on_cpu, const SaveInputs& save_inputs) = 0;
+                   const Signature& signature, int64_t flops, const RunOnCpu& run_on_cpu,
+                   const SaveInputs& save_inputs) = 0;
   // A JSON object with the fields of ProgramStatus in coreml/status.py.
   virtual std::string status() const = 0;
 };
@@ -53,6 +53,8 @@ class AcceleratedPartition {
   virtual ~AcceleratedPartition() = default;
   // Cheap. Keep the result with the shape's plan; dropping it unloads the program.
   virtual std::shared_ptr<AcceleratedShape> add_shape() = 0;
+  // A JSON list, with the fields of ClassStatus in coreml/status.py for each size class.
+  virtual std::string status() const = 0;
 };
 
 // One per session. These objects may enter Python when called or destroyed: hold no mutex then.
@@ -62,7 +64,7 @@ class Accelerator {
   static std::shared_ptr<Accelerator> create(const OptionValues& options);
   virtual ~Accelerator() = default;
 
-  virtual std::shared_ptr<AcceleratedPartition> add_partition(std::shared_ptr<mil::Context> context) = 0;
+  virtual std::shared_ptr<AcceleratedPartition> add_partition() = 0;
   // Returns whether the session's pending compiles ended in time. A negative timeout means none.
   virtual bool wait_for_compiles(double timeout_seconds) = 0;
   // A JSON object with the fields of SessionStatus in coreml/status.py.

@@ -56,6 +56,9 @@ void from_edge(const mil::Type& type, const void* from, void* to) {
   }
 }
 
+bool is_edge_type(DType dtype) { return dtype == DType::fp32 || dtype == DType::int32; }
+constexpr size_t kEdgeBytes = 4;  // of an element
+
 void check_edge(const mil::Type& source, const mil::Type& edge) {
   if (edge.count() != source.count() || edge.dtype != (is_float(source.dtype) ? DType::fp32 : DType::int32)) {
     mil::fail("The legal program has ", edge, " at its edge in place of ", source, ".");
@@ -70,6 +73,8 @@ Staging::Staging(const mil::Program& source, const coreml::Legal& legal)
       buffers(types_of(legal.program.inputs)),
       results(types_of(legal.program.outputs)),
       guard(legal.guard),
+      source_inputs_(inputs),
+      source_outputs_(outputs),
       buffer_sources_(legal.inputs),
       output_sources_(legal.outputs) {
   for (size_t i = 0; i < buffers.size(); ++i) {
@@ -84,17 +89,59 @@ Staging::Staging(const mil::Program& source, const coreml::Legal& legal)
   for (const mil::Op* op : legal.program.ops) uses_fp16 |= op->output().dtype() == DType::fp16;
 }
 
+Staging Staging::fitted(std::shared_ptr<const padding::Fit> fit) const {
+  Staging staging = *this;
+  staging.inputs = fit->inputs;
+  staging.outputs.clear();
+  for (const padding::Fit::Output& output : fit->outputs) staging.outputs.push_back(output.type);
+  staging.fit_ = std::move(fit);
+  return staging;
+}
+
+bool Staging::stage_buffer(size_t buffer, std::span<const void* const> input_data, void* to) const {
+  const size_t source = buffer_sources_[buffer];
+  const mil::Type& padded = source_inputs_[source];
+  if (source >= inputs.size()) return to_edge(padded, fit_->hidden.at(source - inputs.size()).get(), to);
+  const mil::Type& real = inputs[source];
+  const void* from = input_data[source];
+  if (real == padded) return to_edge(real, from, to);
+  const auto converted = is_edge_type(real.dtype) ? nullptr : mil::allocate(real.count() * kEdgeBytes);
+  if (converted && !to_edge(real, from, converted.get())) return false;
+  padding::spread(padding::prefix_layout(real.shape), padded.shape, kEdgeBytes,
+                  converted ? converted.get() : from, to);
+  return true;
+}
+
 std::optional<std::string> Staging::stage(std::span<const void* const> input_data,
                                           std::span<void* const> buffer_data) const {
   for (size_t i = 0; i < buffers.size(); ++i) {
-    const size_t source = buffer_sources_[i];
-    if (!to_edge(inputs[source], input_data[source], buffer_data[i])) return buffer_names_[i];
+    if (!stage_buffer(i, input_data, buffer_data[i])) return buffer_names_[i];
   }
   return std::nullopt;
 }
 
+void Staging::deliver_cropped(std::span<const void* const> input_data,
+                              std::span<const void* const> result_data,
+                              std::span<void* const> output_data) const {
+  size_t next = 0;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const auto& [type, layout, input, constant] = fit_->outputs[i];
+    if (!layout) {
+      if (type.bytes() > 0)
+        std::memmove(output_data[i], input ? input_data[*input] : constant.get(), type.bytes());
+      continue;
+    }
+    const auto cropped = is_edge_type(type.dtype) ? nullptr : mil::allocate(type.count() * kEdgeBytes);
+    padding::crop(*layout, source_outputs_[next].shape, kEdgeBytes, result_data[output_sources_[next].index],
+                  cropped ? cropped.get() : output_data[i]);
+    if (cropped) from_edge(type, cropped.get(), output_data[i]);
+    ++next;
+  }
+}
+
 void Staging::deliver(std::span<const void* const> input_data, std::span<const void* const> result_data,
                       std::span<void* const> output_data) const {
+  if (fit_) return deliver_cropped(input_data, result_data, output_data);
   for (size_t i = 0; i < outputs.size(); ++i) {
     const size_t bytes = outputs[i].bytes();
     if (bytes == 0) continue;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "coreml/legalise.h"
+#include "padding/size_class.h"
 
 namespace coreml_ep::runtime {
 
@@ -11,10 +12,13 @@ class Staging {
  public:
   Staging(const mil::Program& source, const coreml::Legal& legal);
 
-  std::vector<mil::Type> inputs, outputs;   // of the source program
+  std::vector<mil::Type> inputs, outputs;   // of the run
   std::vector<mil::Type> buffers, results;  // the inputs and outputs of the legal program
   std::optional<size_t> guard;              // which result is the guard
   bool uses_fp16 = false;
+
+  // For the runs of one size on a class program, which are padded on the way in and cropped on the way out.
+  Staging fitted(std::shared_ptr<const padding::Fit> fit) const;
 
   // Fills `buffers`. Returns the name of an input whose values do not fit int32, if there is one.
   std::optional<std::string> stage(std::span<const void* const> inputs, std::span<void* const> buffers) const;
@@ -23,6 +27,12 @@ class Staging {
                std::span<void* const> outputs) const;
 
  private:
+  bool stage_buffer(size_t buffer, std::span<const void* const> inputs, void* to) const;
+  void deliver_cropped(std::span<const void* const> inputs, std::span<const void* const> results,
+                       std::span<void* const> outputs) const;
+
+  std::vector<mil::Type> source_inputs_, source_outputs_;
+  std::shared_ptr<const padding::Fit> fit_;  // null if the source program is the run's own
   std::vector<size_t> buffer_sources_;
   std::vector<std::string> buffer_names_;
   std::vector<coreml::OutputSource> output_sources_;

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, TypedDict
 
 from onnxruntime_ep_coreml import _core
@@ -26,6 +26,8 @@ class ProviderOptions(TypedDict, total=False):
     precision: Literal["Auto", "Float32", "Float16", "BFloat16"] | None
     target: Literal["macOS14", "macOS15", "iOS17", "iOS18"] | None
     compile_mode: Literal["Auto", "Blocking", "Background"] | None
+    size_classes: str | bool | Sequence[int] | dict[str, Sequence[int]] | None
+    max_loaded_bytes: int | str | None
     verify_first_run: bool | None
     cpu_fallback: bool | None
 
@@ -37,6 +39,10 @@ def _as_text(value: object) -> str:
         return value.value if isinstance(value.value, str) else value.name
     if isinstance(value, os.PathLike | bytes):
         return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return ";".join(f"{name}={_as_text(each)}" for name, each in value.items())
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return ",".join(map(str, value))
     return str(value)
 
 

@@ -36,7 +36,7 @@ def precompile(
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = 4  # errors arrive as exceptions
     source = model if isinstance(model, str | os.PathLike | bytes) else model.SerializeToString()
-    providers = [(name, parsed | {"CompileMode": "Blocking"}), "CPUExecutionProvider"]
+    providers = [(name, parsed | {"CompileMode": "Blocking", "SizeClasses": "Off"}), "CPUExecutionProvider"]
     session = onnxruntime.InferenceSession(source, settings, providers=providers, enable_fallback=0)
     first = report(session)
     if first.core_ml is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +11,32 @@ from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml._model.shapes import shape_text
 from onnxruntime_ep_coreml._provider.session import native_session
 from onnxruntime_ep_coreml._results import Refusal, Result, counted, first_few, refusal_lines
-from onnxruntime_ep_coreml.coreml.status import ProgramStatus, SessionStatus
+from onnxruntime_ep_coreml.coreml.status import ClassStatus, ProgramStatus, SessionStatus
 
 if TYPE_CHECKING:
     import onnxruntime
 
 _MAX_PRINTED_SHAPES = 8
+
+
+def _inputs_text(shapes: Mapping[str, tuple[int, ...]], values: Mapping[str, Sequence[float]]) -> str:
+    inputs = [
+        f"{name}=({', '.join(f'{value:g}' for value in values[name])})"
+        if name in values
+        else f"{name}{shape_text(shapes[name])}"
+        for name in {**shapes, **values}
+    ]
+    return first_few(inputs) or "no inputs"
+
+
+def _program_lines(program: ProgramStatus) -> Iterator[str]:
+    origin = "from the cache" if program.cached else f"compiled in {program.compile_seconds:.2f} s"
+    details = f", {origin}, first result {program.verdict}" if program.state == "loaded" else ""
+    yield f"    Program: {program.state}{details}"
+    for cause, runs in program.fallbacks.items():
+        yield f"    The CPU back end served {counted(runs, 'run')}: {cause}"
+    if program.compute_plan:
+        yield from (f"    {line}" for line in str(program.compute_plan).splitlines())
 
 
 @dataclass(frozen=True)
@@ -49,25 +69,18 @@ class ShapeReport:
     program: ProgramStatus | None  # None on the CPU back end
 
     def lines(self) -> Iterator[str]:
-        inputs = [
-            f"{name}=({', '.join(f'{value:g}' for value in self.values[name])})"
-            if name in self.values
-            else f"{name}{shape_text(shape)}"
-            for name, shape in self.inputs.items()
-        ]
-        yield f"  {first_few(inputs) or 'no inputs'} on {self.backend}: {self.counts}"
+        yield f"  {_inputs_text(self.inputs, self.values)} on {self.backend}: {self.counts}"
         if self.backend == "XNNPACK":
             share = f"{len(self.xnnpack_nodes)} of {counted(self.steps, 'step')}"
             yield f"    XNNPACK ran {share}: {first_few(self.xnnpack_nodes) or 'none suits it'}"
         if not (program := self.program):
             return
-        origin = "from the cache" if program.cached else f"compiled in {program.compile_seconds:.2f} s"
-        details = f", {origin}, first result {program.verdict}" if program.state == "loaded" else ""
-        yield f"    Program: {program.state}{details}"
-        for cause, runs in program.fallbacks.items():
-            yield f"    The CPU back end served {counted(runs, 'run')}: {cause}"
-        if program.compute_plan:
-            yield from (f"    {line}" for line in str(program.compute_plan).splitlines())
+        if program.size_class:
+            yield f"    Padded to {_inputs_text(program.size_class, {})}"
+            return
+        if program.not_padded:
+            yield f"    In no size class: {program.not_padded}"
+        yield from _program_lines(program)
 
 
 @dataclass(frozen=True)
@@ -78,10 +91,15 @@ class PartitionReport:
     counts: Counts  # of all shapes, the evicted ones included
     shapes: tuple[ShapeReport, ...]  # the most recently used first
     evicted_shapes: int
+    size_classes: tuple[ClassStatus, ...]  # the smallest first
 
     def lines(self) -> Iterator[str]:
         where = f" in {self.body_of}" if self.body_of else ""
         yield f"Partition {self.index}{where}, {counted(self.node_count, 'node')}: {self.counts}"
+        for each in self.size_classes:
+            served = f"{counted(each.program.runs, 'run')}, {each.padding:.0%} of their arithmetic on padding"
+            yield f"  Size class {_inputs_text(each.inputs, each.values)}: {served}"
+            yield from _program_lines(each.program)
         busiest = sorted(self.shapes, key=lambda shape: -shape.counts.seconds)[:_MAX_PRINTED_SHAPES]
         for shape in busiest:
             yield from shape.lines()
@@ -140,6 +158,7 @@ def _partition_reports(native: _core.Session) -> Iterator[PartitionReport]:
     for index, partition in enumerate(native.partitions()):
         activity = native.activity(index)
         names = [each["name"] for each in partition["inputs"]]
+        classes = map(ClassStatus.from_dict, json.loads(activity["classes"] or "[]"))
         yield PartitionReport(
             index=index,
             node_count=len(partition["nodes"]),
@@ -147,6 +166,7 @@ def _partition_reports(native: _core.Session) -> Iterator[PartitionReport]:
             counts=Counts(**activity["counts"]),
             shapes=tuple(_shape_report(shape, names, native.backend()) for shape in activity["shapes"]),
             evicted_shapes=activity["evicted_shapes"],
+            size_classes=tuple(sorted(classes, key=lambda each: each.flops)),
         )
 
 

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from onnxruntime_ep_coreml import _core
+
 _NATIVE_LIBRARIES = ("libcoremlpython", "libmilstoragepython", "libmodelpackage")  # of coremltools
 
 _COMPUTE_PLAN_MACOS = (14, 4)
@@ -40,6 +42,8 @@ class Settings:
     fp16: bool
     load: LoadOptions
     compile_mode: str
+    size_classes: str
+    max_loaded_bytes: int
     verify: bool
     cpu_fallback: bool
     profile: bool
@@ -148,6 +152,8 @@ def resolve(options: Mapping[str, str]) -> Settings:
             "AllowLowPrecisionAccumulationOnGPU" in hints,
         ),
         compile_mode=options["CompileMode"] if cpu_fallback else "Blocking",
+        size_classes=options["SizeClasses"],
+        max_loaded_bytes=int(options["MaxLoadedBytes"] or _core.memory_limit() // 4),
         verify=options["VerifyFirstRun"] == "1",
         cpu_fallback=cpu_fallback,
         profile=profile,

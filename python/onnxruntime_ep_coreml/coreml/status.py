@@ -57,7 +57,7 @@ class ComputePlan:
 
 @dataclass(frozen=True)
 class ProgramStatus:
-    """The Core ML program of one partition and shape."""
+    """A Core ML program, with its runs at one shape or in one size class."""
 
     state: State = "cold"  # "folded": nothing is left to compute, which is not a fallback
     cause: str | None = None  # why it failed or was rejected
@@ -70,11 +70,34 @@ class ProgramStatus:
     cached: bool = False
     package: str | None = None
     compute_plan: ComputePlan | None = None
+    size_class: dict[str, tuple[int, ...]] | None = None  # the input shapes that this shape is padded to
+    not_padded: str | None = None  # why this shape cannot run in a size class
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> ProgramStatus:
-        plan = data.get("compute_plan")
-        return cls(**{**data, "compute_plan": ComputePlan.from_dict(plan) if plan else None})
+        plan = ComputePlan.from_dict(plan) if (plan := data.get("compute_plan")) else None
+        shapes = _tuples(shapes) if (shapes := data.get("size_class")) else None
+        return cls(**{**data, "compute_plan": plan, "size_class": shapes})
+
+
+@dataclass(frozen=True)
+class ClassStatus:
+    """One program for a range of a partition's sizes."""
+
+    inputs: dict[str, tuple[int, ...]]  # the shapes that its runs are padded to
+    values: dict[str, tuple[float, ...]]  # likewise the elements of the inputs that decide a shape
+    flops: int  # of each run
+    padding: float  # the share of its arithmetic so far that was spent on padding
+    program: ProgramStatus
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> ClassStatus:
+        program = ProgramStatus.from_dict(data["program"])
+        return cls(_tuples(data["inputs"]), _tuples(data["values"]), data["flops"], data["padding"], program)
+
+
+def _tuples(lists: dict[str, list[Any]]) -> dict[str, tuple[Any, ...]]:
+    return {name: tuple(each) for name, each in lists.items()}
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ from onnxruntime_ep_coreml.coreml.serving import policy
 pytestmark = pytest.mark.filterwarnings("error::onnxruntime_ep_coreml.CoreMLWarning")
 
 FIXED, FREE = Layer(rows=2), Layer()
+LOADED = 4
+ROOM = "70 MiB"  # for that many small programs
 
 
 @pytest.fixture
@@ -77,7 +79,7 @@ def test_heat_adds_up_over_sessions(mac, monkeypatch):
         perf_counter = map(float, range(10**6)).__next__
 
     expect_compiles_to_take(monkeypatch, 2.5)
-    monkeypatch.setattr("onnxruntime_ep_coreml.coreml.serving.session.time", Clock)
+    monkeypatch.setattr("onnxruntime_ep_coreml.coreml.serving.shape.time", Clock)
     compiles = []
     for _ in range(3):
         session = FREE.open()
@@ -275,33 +277,35 @@ def test_a_job_that_raises_does_not_hold_up_the_rest(caplog):
 
 
 def test_a_program_unloaded_and_evicted_while_it_runs_finishes(mac, empty_cache):
-    session = FREE.open(compile_mode="Blocking", model_cache_max_bytes=1)
+    session = FREE.open(
+        compile_mode="Blocking", model_cache_max_bytes=1, max_loaded_bytes=ROOM, size_classes=False
+    )
     FREE.assert_right(session, 1)
-    with ThreadPoolExecutor(policy.MAX_LOADED + 1) as pool:
+    with ThreadPoolExecutor(LOADED + 1) as pool:
         mac.spoil("predict", "hang")
         runs = []
-        for rows in range(1, policy.MAX_LOADED + 2):
+        for rows in range(1, LOADED + 2):
             runs.append(pool.submit(FREE.assert_right, session, rows))
             mac.wait_for("predict", rows + 1)
         state, entries = programs(session)[1, 16].state, len(empty_cache.entries())
         mac.mend("predict")
         for run in runs:
             run.result()
-    assert (state, entries) == ("cold", policy.MAX_LOADED + 1)
+    assert (state, entries) == ("cold", LOADED + 1)
     assert programs(session)[1, 16].runs == 2
 
 
 @pytest.mark.parametrize("mode", ["Blocking", "Background", "Auto"])
 def test_threads_with_more_shapes_than_stay_loaded(mac, monkeypatch, mode):
     expect_compiles_to_take(monkeypatch, 1e-9)
-    session = FREE.open(compile_mode=mode, model_cache_max_bytes=1)
+    session = FREE.open(compile_mode=mode, model_cache_max_bytes=1, max_loaded_bytes=ROOM, size_classes=False)
     with ThreadPoolExecutor(8) as pool:
         for _ in range(2):
             list(pool.map(lambda i: FREE.assert_right(session, 1 + i * i % 13), range(40)))
             assert wait_for_compiles(session)
     statuses = programs(session).values()
     assert sum(each.runs + sum(each.fallbacks.values()) for each in statuses) == 80
-    assert 0 < sum(each.state == "loaded" for each in statuses) <= policy.MAX_LOADED
+    assert 0 < sum(each.state == "loaded" for each in statuses) <= LOADED
     assert any(each.runs for each in statuses) and not any(each.cause for each in statuses)
 
 

@@ -5,6 +5,7 @@ Importing this imports coremltools.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,9 @@ from onnxruntime_ep_coreml.coreml.settings import Settings
 from onnxruntime_ep_coreml.coreml.simulator.model import Simulator
 from onnxruntime_ep_coreml.coreml.status import ComputePlan
 
+# A guess at what a loaded program takes beside its edges and its own copy of the weights.
+_BYTES_PER_PROGRAM = 16 << 20
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -27,6 +31,7 @@ class Loaded:
     description: str
     family: str  # names the weight file
     cached: bool
+    bytes: int  # an estimate of the memory that it takes
     compute_plan: ComputePlan | None
 
 
@@ -99,8 +104,12 @@ class Loader:
             plan = ComputePlan(unavailable=settings.no_plan)
         elif settings.profile:
             plan = compiler.compute_plan(entry, settings.load, interface.nodes)
+        edges = sum(4 * math.prod(each.shape) for each in (*interface.inputs, *interface.outputs))
+        size = record["weight_bytes"] + edges + _BYTES_PER_PROGRAM
         predictor = Predictor(model, interface, self._staging, entry)
-        return Loaded(predictor, str(entry.package), record["description"], record["family"], cached, plan)
+        return Loaded(
+            predictor, str(entry.package), record["description"], record["family"], cached, size, plan
+        )
 
     def _description(self) -> str:
         settings = self._settings

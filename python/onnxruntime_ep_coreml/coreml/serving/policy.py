@@ -11,7 +11,7 @@ from onnxruntime_ep_coreml.coreml.serving.context import Context
 from onnxruntime_ep_coreml.coreml.serving.predictor import Predictor
 from onnxruntime_ep_coreml.coreml.serving.program import Program, loader_imported
 
-MAX_LOADED = 4  # per partition; each loaded program may hold its own copy of the weights
+FEW_SHAPES = 4  # a partition that meets no more gives each a program of its own, without padding
 # A guess at how long compiling takes, which is how much CPU time makes a program worth it.
 COMPILE_SECONDS = 1.0
 COMPILE_SECONDS_PER_OP = 0.002
@@ -19,21 +19,47 @@ COMPILE_SECONDS_PER_OP = 0.002
 _MAX_MISSES = 16
 _RETRY_SECONDS = 3600  # for which other sessions believe a failed compile, unless told to block
 
+_STARTED = ("loaded", "compiling")
+
 Build = Callable[[], _core.Source]
 _clock = itertools.count()
 
 
-def _is_hot(program: Program) -> bool:
-    return program.heat >= COMPILE_SECONDS + COMPILE_SECONDS_PER_OP * program.op_count
+def _compile_seconds(program: Program) -> float:
+    return COMPILE_SECONDS + COMPILE_SECONDS_PER_OP * program.op_count
+
+
+class Residents:
+    """A session's programs that are loaded or on their way, within MaxLoadedBytes."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.owners: dict[Program, Policy] = {}  # any thread changes it, without a lock
+        self._max_bytes = max_bytes
+
+    def has_room(self, wanted: int) -> bool:
+        started = [(each, owner) for each, owner in self.owners.copy().items() if each.state in _STARTED]
+        return wanted + sum(each.bytes or owner.usual_bytes for each, owner in started) <= self._max_bytes
+
+    def unload_surplus(self) -> None:
+        """The least recently used go first. Each partition keeps its latest, whatever that takes."""
+        owners = self.owners.copy()
+        loaded = sorted((each for each in owners if each.predictor), key=lambda each: each.last_used)
+        latest = set({owners[each]: each for each in loaded}.values())
+        surplus = sum(each.bytes for each in loaded) - self._max_bytes
+        for program in loaded:
+            if surplus > 0 and program not in latest:
+                surplus -= program.bytes
+                self.owners.pop(program, None)
+                program.unload()
 
 
 class Policy:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, residents: Residents) -> None:
+        self.usual_bytes = 0  # of the program that was loaded last
+        self._context, self._residents = context, residents
         self._mode = context.settings.compile_mode
         self._family: str | None = None  # names the weight file that the packages share
         self._misses = 0
-        self._started: dict[Program, None] = {}  # any thread changes it, without a lock
 
     def prepare(self, program: Program, build: Build) -> None:
         with program.deciding:
@@ -41,27 +67,49 @@ class Policy:
 
     def obtain(self, program: Program, build: Build) -> Predictor | None:
         """Call before each run. Without a predictor, the CPU back end serves it."""
-        program.last_used = next(_clock)
+        program.last_used, program.visits = next(_clock), program.visits + 1
         if predictor := program.predictor:
             return predictor
         if self._mode == "Blocking":
             with program.deciding:
                 return self._start(program, build, block=True)
-        if program.key or (self._misses >= _MAX_MISSES and not program.fallbacks):
+        if program.key or (self._misses >= _MAX_MISSES and program.visits == 1 and not program.is_class):
             return None
         return self._start_unless_busy(program, build)
+
+    def is_cached(self, program: Program, build: Build, *, first_visit: bool) -> bool:
+        """Whether the cache has this program, without starting to compile it."""
+        if first_visit and self._misses >= _MAX_MISSES:
+            return False
+        return self._look_up(program.key or self._context.key_of(build()))
 
     def warm(self, program: Program, build: Build, seconds: float) -> None:
         """Call after a run that the program could have served."""
         program.heat += seconds
         if program.key and program.state != "loaded":
             self._context.add_note(program.key, heat=program.heat)
-        if program.state == "cold" and _is_hot(program):
+        if program.state == "cold" and self._is_hot(program):
             self._start_unless_busy(program, build)
 
     def forget(self, program: Program) -> None:
-        self._started.pop(program, None)
+        self._residents.owners.pop(program, None)
         program.close()
+
+    def _is_hot(self, program: Program) -> bool:
+        """Classes are few, so one that comes again is worth compiling once its session has worked as long."""
+        cost = _compile_seconds(program)
+        recurs = program.is_class and program.visits > 1 and self._context.busy_seconds >= cost
+        return program.heat >= cost or (recurs and self._residents.has_room(self.usual_bytes))
+
+    def _look_up(self, key: str) -> bool:
+        cached = self._context.cache.can_serve(key)
+        self._misses = 0 if cached else self._misses + 1
+        return cached
+
+    def _wants_at_once(self, program: Program) -> bool:
+        owners = self._residents.owners.copy()
+        own = sum(owner is self and each.state in _STARTED for each, owner in owners.items())
+        return self._mode == "Background" and (program.is_class or own < FEW_SHAPES)
 
     def _start_unless_busy(self, program: Program, build: Build) -> Predictor | None:
         if not program.deciding.acquire(blocking=False):
@@ -87,25 +135,19 @@ class Policy:
             return None
         if block:
             return self._load(program, source, build=True)
-        cached = self._context.cache.can_serve(program.key)
-        self._misses = 0 if cached else self._misses + 1
-        has_room = sum(each.state in ("loaded", "compiling") for each in self._started.copy()) < MAX_LOADED
+        cached, has_room = self._look_up(program.key), self._residents.has_room(self.usual_bytes)
         if cached and has_room and loader_imported.is_set():
             self._load(program, source, build=False)
-        eager = has_room and (cached or self._mode == "Background")
-        if program.state == "cold" and (eager or _is_hot(program)):
-            self._started[program] = None
+        eager = has_room and (cached or self._wants_at_once(program))
+        if program.state == "cold" and (eager or self._is_hot(program)):
+            self._residents.owners[program] = self
             program.queue(lambda: self._load(program, source, build=True))
         return program.predictor
 
     def _load(self, program: Program, source: _core.Source, *, build: bool) -> Predictor | None:
         self._family = program.load(source, self._family, build=build) or self._family
         predictor, program.last_used = program.predictor, next(_clock)
-        self._started[program] = None
-        loaded = sorted(
-            (each for each in self._started.copy() if each.predictor), key=lambda each: each.last_used
-        )
-        for surplus in loaded[:-MAX_LOADED]:
-            self._started.pop(surplus, None)
-            surplus.unload()
+        self._residents.owners[program] = self
+        self.usual_bytes = program.bytes or self.usual_bytes
+        self._residents.unload_surplus()
         return predictor

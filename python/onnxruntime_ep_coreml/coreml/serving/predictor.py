@@ -55,10 +55,10 @@ class Predictor:
         self._lock = threading.Lock()
         weakref.finalize(self, _retire, self._buffers)
 
-    def predict(self, call: _core.Call) -> Arrays:
+    def predict(self, call: _core.Call, staging: _core.Staging) -> Arrays:
         """Gives the legal program's outputs. Any error but UnservableRunError is a fault of the model."""
         with self._lock:
-            if (name := call.stage(self.staging, self._buffers)) is not None:
+            if (name := call.stage(staging, self._buffers)) is not None:
                 raise UnservableRunError(f'the input "{name}" has a value beyond int32')
             returned = self._model.predict(self._feed)
         results = [_checked(feature, returned) for feature in self._outputs]

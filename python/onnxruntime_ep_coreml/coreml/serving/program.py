@@ -8,7 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from onnxruntime_ep_coreml import _core
@@ -41,28 +41,38 @@ def _import_loader() -> type[Loader]:
     return Loader
 
 
+@dataclass
+class Tally:
+    """The runs that a program served, and by cause those that the CPU back end served in its place."""
+
+    runs: int = 0
+    seconds: float = 0.0
+    fallbacks: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+
+
 class Program:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, is_class: bool = False) -> None:
+        self.is_class = is_class  # it serves a size class, not one shape
         self.deciding = threading.Lock()  # held by the one thread that may take it out of the cold state
         self.state: State = "cold"
         self.cause = _COLD  # why there is no predictor
         self.key = ""  # its name in the cache, once that has been asked
         self.op_count = 0
         self.heat = 0.0  # the seconds that the CPU back end has spent in its place
+        self.visits = 0  # the runs that have asked for it
         self.last_used = 0
+        self.bytes = 0  # that it takes while it is loaded
         self.predictor: Predictor | None = None
         self.verification = Verification(context)
-        self.runs, self.seconds = 0, 0.0
-        self.fallbacks: defaultdict[str, int] = defaultdict(int)
         self._context = context
         self._details = ProgramStatus()
         self._job: Job | None = None
         self._closed = False
 
-    def status(self) -> ProgramStatus:
-        checked, counts = self.verification, dict(self.fallbacks)
+    def status(self, tally: Tally) -> ProgramStatus:
+        checked, counts = self.verification, dict(tally.fallbacks)
         status = replace(self._details, state=self.state, verdict=checked.verdict, error=checked.error)
-        return replace(status, runs=self.runs, seconds=self.seconds, fallbacks=counts)
+        return replace(status, runs=tally.runs, seconds=tally.seconds, fallbacks=counts)
 
     def recall(self, source: _core.Source) -> None:
         """Takes up what earlier sessions learnt about this program."""
@@ -124,6 +134,7 @@ class Program:
             logging.getLogger("onnxruntime_ep_coreml").warning(
                 "Compute plan of %s\n%s", loaded.description, plan
             )
+        self.bytes = loaded.bytes
         self.predictor, self.state = loaded.predictor, "loaded"
         if context.note_of(self.key).keys() & {"heat", "failed_at"}:
             context.remember(self.key, heat=0.0, failed_at=0)

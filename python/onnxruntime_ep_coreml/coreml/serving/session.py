@@ -1,114 +1,36 @@
-"""Sends each run to a Core ML program or to the CPU back end. bindings/accelerator.cc calls these objects."""
+"""The objects that bindings/accelerator.cc makes for a session and for each of its partitions."""
 
 from __future__ import annotations
 
 import json
-import time
+from collections.abc import Mapping
 from dataclasses import asdict
 
-from onnxruntime_ep_coreml import _core
-from onnxruntime_ep_coreml.coreml import comparison
-from onnxruntime_ep_coreml.coreml.device import calls
+from onnxruntime_ep_coreml.coreml.serving.classes import Classes
 from onnxruntime_ep_coreml.coreml.serving.context import Context
-from onnxruntime_ep_coreml.coreml.serving.policy import Policy
-from onnxruntime_ep_coreml.coreml.serving.predictor import Predictor, UnservableRunError
-from onnxruntime_ep_coreml.coreml.serving.program import Program
-
-_FORKED = "Core ML cannot be used in a forked process; start workers with spawn"
+from onnxruntime_ep_coreml.coreml.serving.policy import Policy, Residents
+from onnxruntime_ep_coreml.coreml.serving.shape import Shape
 
 
 class Session(Context):
+    def __init__(self, options: Mapping[str, str]) -> None:
+        super().__init__(options)
+        self._residents = Residents(self.settings.max_loaded_bytes)
+
     def add_partition(self) -> Partition:
-        return Partition(self)
+        return Partition(self, Policy(self, self._residents))
 
 
 class Partition:
-    def __init__(self, context: Context) -> None:
-        self._context, self._policy = context, Policy(context)
+    def __init__(self, context: Context, policy: Policy) -> None:
+        self._context, self._policy, self._classes = context, policy, Classes(context)
 
     def add_shape(self) -> Shape:
-        return Shape(self._context, self._policy)
-
-    def close(self) -> None:
-        """Its shapes have closed their programs."""
-
-
-class Shape:
-    """A partition with one set of input shapes."""
-
-    def __init__(self, context: Context, policy: Policy) -> None:
-        self._context, self._policy, self._program = context, policy, Program(context)
-
-    def prepare(self, call: _core.Call) -> bool:
-        """A failure is raised by the first run. Raised here, it would make ONNX Runtime drop the provider."""
-        if not self._context.is_forked():
-            self._policy.prepare(self._program, call.build)
-        self._context.raise_warnings()
-        return self._program.predictor is not None
-
-    def run(self, call: _core.Call) -> bool:
-        """Writes the outputs, and returns False if that was a fallback to the CPU back end."""
-        program = self._program
-        if self._context.is_forked():
-            call.run_on_cpu()
-            served = self._fall_back(program, _FORKED)
-        elif predictor := self._policy.obtain(program, call.build):
-            served = self._predict(program, predictor, call)
-        else:
-            served = self._run_on_cpu(program, call)
-        self._context.raise_warnings()
-        return served
+        return Shape(self._context, self._policy, self._classes)
 
     def status(self) -> str:
-        return json.dumps(asdict(self._program.status()))
+        return json.dumps([asdict(each.status()) for each in list(self._classes.programs.values())])
 
     def close(self) -> None:
-        self._policy.forget(self._program)
-
-    def _run_on_cpu(self, program: Program, call: _core.Call) -> bool:
-        state, cause = program.state, program.cause
-        start = time.perf_counter()
-        call.run_on_cpu()
-        seconds = time.perf_counter() - start
-        if state == "folded":
-            return _count(program, seconds)
-        if state in ("failed", "rejected"):
-            return self._fall_back(program, cause)
-        program.fallbacks[cause] += 1
-        self._policy.warm(program, call.build, seconds)
-        return False
-
-    def _predict(self, program: Program, predictor: Predictor, call: _core.Call) -> bool:
-        start, staging = time.perf_counter(), predictor.staging
-        try:
-            results = predictor.predict(call)
-        except Exception as error:
-            cause = calls.describe(error)
-            if not isinstance(error, UnservableRunError):
-                cause = f"predicting failed: {cause}"
-                program.give_up("failed", cause)
-            call.run_on_cpu()  # for a bad index, this raises the proper error
-            return self._fall_back(program, cause)
-        call.deliver(staging, results)
-        seconds = time.perf_counter() - start
-        suspect = staging.uses_fp16 and not comparison.all_finite(results)
-        if suspect or not program.verification.trusted:
-            if rejection := program.verification.check(staging, call, suspect=suspect):
-                program.give_up("rejected", rejection)
-                return self._fall_back(program, rejection)
-            call.deliver(staging, results)
-        return _count(program, seconds)
-
-    def _fall_back(self, program: Program, cause: str) -> bool:
-        settings = self._context.settings
-        if not settings.cpu_fallback:
-            raise RuntimeError(f"CPUFallback=0, and {settings.name} cannot serve this run: {cause}.")
-        program.fallbacks[cause] += 1
-        self._context.warn_of_fallback(cause)
-        return False
-
-
-def _count(program: Program, seconds: float) -> bool:
-    program.runs += 1
-    program.seconds += seconds
-    return True
+        for each in list(self._classes.programs.values()):
+            self._policy.forget(each.program)

@@ -14,17 +14,25 @@ class Verification:
     def __init__(self, context: Context) -> None:
         self.verdict: Verdict = "unchecked"
         self.error: float | None = None
-        self.trusted = not context.settings.verify
+        self._trusted = not context.settings.verify
+        self._padded: frozenset[int] = frozenset()  # the sizes that a compared run has had padded
         self._context = context
         self._key = ""
 
+    def trusts(self, padded: frozenset[int]) -> bool:
+        """A class's own size needs none of its masks, so each size is also compared once below that."""
+        return self._trusted and (padded <= self._padded or not self._context.settings.verify)
+
     def recall(self, key: str) -> str | None:
         self._key, note = key, self._context.note_of(key)
-        if self.trusted or "verdict" not in note:
+        if self._trusted or "verdict" not in note:
             return None
+        self._padded = frozenset(note.get("padded", ()))
         return self._accept(note["verdict"], note["error"], final=True)
 
-    def check(self, staging: _core.Staging, call: _core.Call, *, suspect: bool) -> str | None:
+    def check(
+        self, staging: _core.Staging, call: _core.Call, padded: frozenset[int], *, suspect: bool
+    ) -> str | None:
         """The run's outputs must be the program's. It may replace them with the CPU back end's."""
         inputs = call.inputs(staging)
         # Warm-up runs often feed zeros, which prove little: the first other input is compared too.
@@ -36,7 +44,7 @@ class Verification:
         expected = call.outputs(staging)
         if suspect and comparison.overflowed(actual, expected):
             return "fp16 gave NaN or infinity where fp32 does not; try Precision=Float32"
-        if self.trusted:
+        if self.trusts(padded):
             return None
         verdict, error = comparison.judge(
             actual, expected, inputs, lambda arrays: call.try_on_cpu(staging, arrays), fp16=staging.uses_fp16
@@ -44,7 +52,8 @@ class Verification:
         if self.verdict == "failed":  # meanwhile, on another thread's inputs
             verdict, error = self.verdict, self.error or error
         if verdict == "failed" or not blank:
-            self._context.remember(self._key, verdict=verdict, error=error)
+            self._padded |= padded
+            self._context.remember(self._key, verdict=verdict, error=error, padded=sorted(self._padded))
         return self._accept(verdict, error, final=not blank)
 
     def _accept(self, verdict: Verdict, error: float, *, final: bool) -> str | None:
@@ -52,7 +61,7 @@ class Verification:
         difference = f"its first result differed from the CPU back end's by {error:.2g} of the largest output"
         if verdict == "failed":
             return difference
-        self.trusted = final
+        self._trusted = final
         if verdict == "inconclusive":
             self._context.warn_once(
                 f"Checking a program on {self._context.settings.name} was inconclusive: {difference}, but "

@@ -1,0 +1,179 @@
+"""Sends each run of one partition at one shape to its own program, its size class or the CPU back end."""
+
+from __future__ import annotations
+
+import json
+import time
+from dataclasses import asdict, replace
+
+from onnxruntime_ep_coreml import _core
+from onnxruntime_ep_coreml.coreml import comparison
+from onnxruntime_ep_coreml.coreml.device import calls
+from onnxruntime_ep_coreml.coreml.serving.classes import Classes, ClassProgram, Route
+from onnxruntime_ep_coreml.coreml.serving.context import Context
+from onnxruntime_ep_coreml.coreml.serving.policy import Policy
+from onnxruntime_ep_coreml.coreml.serving.predictor import Predictor, UnservableRunError
+from onnxruntime_ep_coreml.coreml.serving.program import Program, Tally
+from onnxruntime_ep_coreml.coreml.size_classes.choice import RefusedError
+
+_FORKED = "Core ML cannot be used in a forked process; start workers with spawn"
+# A partition keeps hundreds of shapes, so one with more bytes of masks and tables makes them for each run.
+_MAX_KEPT_BYTES = 256 << 10
+
+
+class Shape:
+    def __init__(self, context: Context, policy: Policy, classes: Classes) -> None:
+        self._context, self._policy, self._classes = context, policy, classes
+        self._exact = Program(context)
+        self._tally = Tally()
+        self._visits = 0
+        self._is_fixed = False  # by the model
+        self._generation = 0  # of the classes, when the route was found
+        self._route: Route | None = None
+        self._latest: ClassProgram | None = None  # that the latest run went to
+        self._not_padded: str | None = None
+
+    def prepare(self, call: _core.Call) -> bool:
+        """A failure is raised by the first run. Raised here, it would make ONNX Runtime drop the provider."""
+        self._is_fixed = True
+        if not self._context.is_forked():
+            self._policy.prepare(self._exact, call.signature().build)
+        self._context.raise_warnings()
+        return self._exact.predictor is not None
+
+    def run(self, call: _core.Call) -> bool:
+        """Writes the outputs, and returns False if that was a fallback to the CPU back end."""
+        start = time.perf_counter()
+        self._visits += 1
+        if self._context.is_forked():
+            call.run_on_cpu()
+            served = self._fall_back(None, _FORKED)
+        elif not self._is_fixed and (route := self._find_route(call.signature())):
+            served = self._run_padded(call, route)
+        else:
+            served = self._run_exact(call)
+        self._context.busy_seconds += time.perf_counter() - start
+        self._context.raise_warnings()
+        return served
+
+    def status(self) -> str:
+        latest = self._latest
+        status = (latest.program if latest else self._exact).status(self._tally)
+        size_class = latest.status().inputs if latest else None
+        return json.dumps(asdict(replace(status, size_class=size_class, not_padded=self._not_padded)))
+
+    def close(self) -> None:
+        self._policy.forget(self._exact)
+
+    def _find_route(self, signature: _core.Signature) -> Route | None:
+        """None if the shape's own program is to serve: it is ready, or the shape has no class."""
+        classes, first_visit, route = self._classes, self._visits == 1, self._route
+        if first_visit:
+            classes.observe(signature)
+        if self._exact.state in ("loaded", "folded") or (first_visit and classes.is_discouraged):
+            return None
+        if self._generation != classes.generation and not (route and route.target.program.predictor):
+            route, generation = None, classes.generation
+            if not self._policy.is_cached(self._exact, signature.build, first_visit=first_visit):
+                try:
+                    route = classes.route(signature)
+                except RefusedError as refusal:
+                    self._not_padded = str(refusal)
+            if not route or route.fit.hidden_bytes <= _MAX_KEPT_BYTES:
+                self._route, self._generation = route, generation
+        if route and route.target.program.state in ("failed", "rejected", "folded"):
+            self._not_padded = route.target.program.cause
+            return None
+        return route
+
+    def _run_exact(self, call: _core.Call) -> bool:
+        self._latest, program, build = None, self._exact, call.signature().build
+        if predictor := self._policy.obtain(program, build):
+            return self._predict(call, predictor, None)
+        state, cause = program.state, program.cause
+        seconds = _timed_on_cpu(call)
+        if state == "folded":
+            return self._count(None, seconds)
+        if state in ("failed", "rejected"):
+            return self._fall_back(None, cause)
+        self._tally.fallbacks[cause] += 1
+        self._policy.warm(program, build, seconds)
+        return False
+
+    def _run_padded(self, call: _core.Call, route: Route) -> bool:
+        self._latest = own = route.target
+        start = time.perf_counter()
+        if predictor := self._policy.obtain(own.program, lambda: own.source):
+            served = self._predict(call, predictor, route)
+            if served and route.padded and 2 * self._visits > own.program.visits:
+                # Most of its class's runs have this shape, so their padding may pay for an exact program.
+                wasted = (time.perf_counter() - start) * max(1 - call.flops / max(own.flops, 1), 0)
+                self._policy.warm(self._exact, call.signature().build, wasted)
+            return served
+        cause = own.program.cause
+        if own.program.state in ("failed", "rejected", "folded"):
+            self._not_padded = cause
+            return self._run_exact(call)
+        detour = self._classes.detour(call.signature(), own)
+        if detour and (predictor := self._policy.obtain(detour.target.program, lambda: detour.target.source)):
+            self._latest = detour.target
+            served, seconds = self._predict(call, predictor, detour), own.cpu_seconds / own.cpu_runs
+        else:
+            served, seconds = False, _timed_on_cpu(call)
+            own.cpu_runs, own.cpu_seconds = own.cpu_runs + 1, own.cpu_seconds + seconds
+            for tally in self._tallies(route):
+                tally.fallbacks[cause] += 1
+        self._policy.warm(own.program, lambda: own.source, seconds)
+        return served
+
+    def _predict(self, call: _core.Call, predictor: Predictor, route: Route | None) -> bool:
+        start = time.perf_counter()
+        program = route.target.program if route else self._exact
+        staging = predictor.staging.fitted(route.fit) if route else predictor.staging
+        try:
+            results = predictor.predict(call, staging)
+        except Exception as error:
+            cause = calls.describe(error)
+            if not isinstance(error, UnservableRunError):
+                cause = f"predicting failed: {cause}"
+                program.give_up("failed", cause)
+            call.run_on_cpu()  # for a bad index, this raises the proper error
+            return self._fall_back(route, cause)
+        call.deliver(staging, results)
+        seconds = time.perf_counter() - start
+        suspect = staging.uses_fp16 and not comparison.all_finite(results)
+        if suspect and route:  # the padding may hold anything
+            suspect = not comparison.all_finite(call.outputs(staging))
+        padded = route.padded if route else frozenset()
+        if suspect or not program.verification.trusts(padded):
+            if rejection := program.verification.check(staging, call, padded, suspect=suspect):
+                program.give_up("rejected", rejection)
+                return self._fall_back(route, rejection)
+            call.deliver(staging, results)
+        if route:
+            route.target.real_flops += call.flops
+        return self._count(route, seconds)
+
+    def _tallies(self, route: Route | None) -> list[Tally]:
+        return [self._tally, route.target.tally] if route else [self._tally]
+
+    def _count(self, route: Route | None, seconds: float) -> bool:
+        for tally in self._tallies(route):
+            tally.runs += 1
+            tally.seconds += seconds
+        return True
+
+    def _fall_back(self, route: Route | None, cause: str) -> bool:
+        settings = self._context.settings
+        if not settings.cpu_fallback:
+            raise RuntimeError(f"CPUFallback=0, and {settings.name} cannot serve this run: {cause}.")
+        for tally in self._tallies(route):
+            tally.fallbacks[cause] += 1
+        self._context.warn_of_fallback(cause)
+        return False
+
+
+def _timed_on_cpu(call: _core.Call) -> float:
+    start = time.perf_counter()
+    call.run_on_cpu()
+    return time.perf_counter() - start

@@ -1,0 +1,76 @@
+"""The proof of size classes: each class program runs on the CPU kernels with poison in its padding."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+from onnxruntime_ep_coreml import _core
+from onnxruntime_ep_coreml.coreml.serving import classes, shape
+from onnxruntime_ep_coreml.coreml.size_classes.choice import RefusedError
+
+_DTYPES = {"fp32": "float32", "fp16": "float16"}
+
+
+def poison(dtype):
+    """NaN, or an integer that is no valid index."""
+    return np.nan if dtype.kind == "f" else True if dtype.kind == "b" else min(np.iinfo(dtype).max, 10**6)
+
+
+def run_poisoned(plan, program, fit, inputs):
+    """The class program's real outputs, with None for those that the host gives."""
+    arrays = []
+    for port, given in zip(program.inputs, [*inputs, *fit.hidden()], strict=True):
+        dtype = np.dtype(_DTYPES.get(port.value.dtype, port.value.dtype))
+        if isinstance(given, bytes):
+            arrays.append(np.frombuffer(given, dtype).reshape(port.value.shape))
+        else:
+            arrays.append(np.full(port.value.shape, poison(dtype), dtype))
+            arrays[-1][tuple(map(slice, given.shape))] = given
+    results = iter(plan.run(arrays))
+    return [
+        None if layout is None else np.asarray(next(results)[np.ix_(*layout)]) for layout in fit.layouts()
+    ]
+
+
+@dataclass
+class Proof:
+    """What became of the partitions' runs."""
+
+    pairs: list = field(default_factory=list)  # an output from the class program, and from the exact one
+    padded: int = 0
+    refusals: list = field(default_factory=list)
+    programs: dict = field(default_factory=dict)  # the class programs' plans and stagings
+
+
+@contextlib.contextmanager
+def proving():
+    """Sessions on the Simulator compile nothing meanwhile. Their results are the exact programs'."""
+    proof = Proof()
+
+    def run(self, call):
+        call.run_on_cpu()
+        self._classes.observe(call.signature())
+        try:
+            route = self._classes.route(call.signature())
+        except RefusedError as refusal:
+            proof.refusals.append(str(refusal))
+            return False
+        if route:
+            source = route.target.source
+            if route.target not in proof.programs:
+                proof.programs[route.target] = _core.Plan(source.program), source.legalise(8, False)[1]
+            plan, staging = proof.programs[route.target]
+            staging = staging.fitted(route.fit)
+            results = run_poisoned(plan, source.program, route.fit, call.inputs(staging))
+            proof.pairs += [
+                pair for pair in zip(results, call.outputs(staging), strict=True) if pair[0] is not None
+            ]
+            proof.padded += 1
+        return False
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shape.Shape, "run", run)
+        patch.setattr(classes, "FEW_SHAPES", 1)
+        yield proof
