@@ -1,5 +1,5 @@
 // The provider for hosts without Python: its name, its option keys, and an entry point for static linking.
-// Such a host has the CPU and XNNPACK back ends. docs/platforms.md shows both ways to add the provider.
+// Such a host has the CPU and XNNPACK back ends. docs/shipping.md shows both ways to add the provider.
 #pragma once
 
 // ONNX Runtime's framework for Apple systems, and some Linux packages, keep the header in a folder.

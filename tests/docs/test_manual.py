@@ -1,4 +1,4 @@
-"""The README's code runs as it is written, and the manual's links lead somewhere."""
+"""The README's code runs as it is written, and the manual's links, paths and listings are true."""
 
 import re
 import shlex
@@ -11,7 +11,9 @@ import onnx
 import pytest
 
 import onnxruntime_ep_coreml as coreml
-from harness import assert_close, make_model, open_reference
+from harness import assert_close, make_model, open_reference, open_session
+from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._tools.profile import profile
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -57,11 +59,59 @@ def test_the_commands_succeed(model, command):
     assert result.stdout.strip()
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+FOLDERS = r"\.ci|\.github|benchmarks|cmake|csrc|docs|examples|include|python|tests|tools"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_paths_exist(page):
+    paths = re.findall(rf"(?<![\w/.-])(?:{FOLDERS})/[\w/.-]*\w", page.read_text("utf-8"))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = [
+        path
+        for folder in ("benchmarks", "csrc", "examples", "include", "python", "tests")
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".py", ".cc", ".c", ".h")
+    ]
+    named = {name for path in sources for name in re.findall(r"docs/[\w-]+\.md", path.read_text("utf-8"))}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_worked_example_is_what_the_provider_makes():
+    def listing(language):
+        return blocks("docs/architecture.md", language)[0]
+
+    def without_node_names(program):
+        return re.sub(r" +#.*", "", str(program))
+
+    rng = np.random.default_rng(0)
+    shapes = {"table": (100, 16), "w": (16, 32), "bias": (32,)}
+    weights = {name: rng.normal(0, 0.2, shape).astype(np.float32) for name, shape in shapes.items()}
+    session = open_session(make_model(listing("onnx"), initializers=weights))
+    program = native_session(session).program(0, {"ids": (3,)})
+    assert without_node_names(program) == listing("mil")
+    steps = profile(session, {"ids": np.arange(3)}, runs=1).steps
+    assert [f"{step.kernel} {step.output}" for step in steps] == listing("steps").splitlines()
+    assert without_node_names(coreml._core.legalise(program, opset=8)) == listing("legal")
 
 
 def test_the_readme_lists_every_page():
