@@ -29,7 +29,7 @@ bool same_constant(Pair<Value> constants) {
 // is.
 float scale_for_range(Value constant) {
   if (constant.dtype() != DType::fp32) return 1;
-  return *constant.constant()->form<float>(mil::Key("scale for range"), [&] {
+  return *constant.constant()->derived<float>(mil::Key("scale for range"), [&] {
     double largest = 0;
     for (const double x : constant.reals()) largest = std::max(largest, std::isfinite(x) ? std::abs(x) : 0);
     const bool tiny = largest > 0 && largest < 0x1p-14;
