@@ -158,7 +158,15 @@ class Classes:
             points = self._context.note_of(key).get("points", [])
             self._forms[labels] = _Form(key, Traffic(points), Chooser(labels, self._ladders), bool(points))
             self.generation += bool(points)
+            self._context.size_names.update(label.name for label in labels if label.name)
+            self._check_names()
         return self._forms.get(labels)
+
+    def _check_names(self) -> None:
+        names = self._context.size_names
+        for unknown in self._ladders.keys() - names - {""}:
+            known = ", ".join(sorted(names)) or "none"
+            self._context.warn_once(f'SizeClasses names "{unknown}", but the sizes with a name are: {known}.')
 
     def _forget_surplus(self) -> None:
         if len(self.programs) >= _MAX_PROGRAMS:

@@ -40,6 +40,7 @@ class Context:
         # The one process that may load and run its programs, if any may.
         self._process = os.getpid() if settings.simulated or not is_forked() else None
         self.busy_seconds = 0.0  # that its runs have taken
+        self.size_names: set[str] = set()  # of the inputs of the partitions that have run
         self._warnings: dict[str, None] = {}
         self._unraised: deque[str] = deque()
         self._max_bytes = int(options["ModelCacheMaxBytes"])

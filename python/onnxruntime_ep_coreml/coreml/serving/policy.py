@@ -77,11 +77,12 @@ class Policy:
             return None
         return self._start_unless_busy(program, build)
 
-    def is_cached(self, program: Program, build: Build, *, first_visit: bool) -> bool:
-        """Whether the cache has this program, without starting to compile it."""
+    def cached_key(self, program: Program, build: Build, *, first_visit: bool) -> str | None:
+        """The program's key, if the cache has it. This starts no compile."""
         if first_visit and self._misses >= _MAX_MISSES:
-            return False
-        return self._look_up(program.key or self._context.key_of(build()))
+            return None
+        key = program.key or self._context.key_of(build())
+        return key if self._look_up(key) else None
 
     def warm(self, program: Program, build: Build, seconds: float) -> None:
         """Call after a run that the program could have served."""

@@ -74,7 +74,9 @@ class Shape:
             return None
         if self._generation != classes.generation and not (route and route.target.program.predictor):
             route, generation = None, classes.generation
-            if not self._policy.is_cached(self._exact, signature.build, first_visit=first_visit):
+            cached = self._policy.cached_key(self._exact, signature.build, first_visit=first_visit)
+            # A class that needs no mask has the exact program of its own size.
+            if not cached or cached in classes.programs:
                 try:
                     route = classes.route(signature)
                 except RefusedError as refusal:
