@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import html
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
-_MAX_NAMES = 3
 # A reason that names a tensor, split around the name.
 _NAMES_TENSOR = re.compile(r"(.*?\b(?:input|rank of) )(.+?)( (?:has|is) .*)", re.DOTALL)
 
@@ -36,7 +37,7 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Dictionaries, lists, text and numbers only, with `version` and `provider_version`."""
-        return {**versions(), **_as_json(self)}
+        return {**versions(), **as_json_value(self)}
 
     def __repr__(self) -> str:
         return "\n".join(map(printable, self.lines()))
@@ -45,12 +46,16 @@ class Result:
         return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
 
 
-def _as_json(value: Any) -> Any:
+def as_json_value(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, dict):
-        return {key: _as_json(item) for key, item in value.items()}
-    return [_as_json(item) for item in value] if isinstance(value, tuple | list) else value
+    if isinstance(value, Mapping):
+        return {key: as_json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json_value(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None  # JSON has no infinity
+    return str(value) if isinstance(value, Path) else value
 
 
 def printable(text: str) -> str:
@@ -62,9 +67,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def first_few(names: Sequence[str]) -> str:
-    rest = len(names) - _MAX_NAMES
-    return ", ".join(names[:_MAX_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
+def first_few(names: Collection[str], limit: int = 3) -> str:
+    rest = len(names) - limit
+    return ", ".join(list(names)[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 @dataclass(frozen=True)

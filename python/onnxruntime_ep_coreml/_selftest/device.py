@@ -24,7 +24,7 @@ class Job:
 @dataclass(frozen=True)
 class Prediction:
     outputs: dict[str, Array]
-    plan: list[tuple[str, str, str, float]] = field(default_factory=list)  # as from native.read_plan
+    plan: list[tuple[str, str, str, float]] = field(default_factory=list)  # as from calls.read_plan
     no_plan: str | None = None  # why Core ML gave none
 
 

@@ -243,7 +243,7 @@ def _large_products(b: _SampleBuilder) -> None:
     b.test("linear", "large_linear", x=wide, weight=b.weights(512, 1024), bias=b.floats(512))
 
 
-_FAMILIES: list[Callable[[_SampleBuilder], None]] = [
+_PROGRAMS: list[Callable[[_SampleBuilder], None]] = [
     _unary,
     _activations,
     _binary,
@@ -261,7 +261,7 @@ _FAMILIES: list[Callable[[_SampleBuilder], None]] = [
 
 
 def samples() -> Iterator[Sample]:
-    for family in _FAMILIES:
+    for build in _PROGRAMS:
         builder = _SampleBuilder()
-        family(builder)
-        yield Sample(family.__name__.lstrip("_"), builder.finish(), builder.inputs, builder.nodes)
+        build(builder)
+        yield Sample(build.__name__.lstrip("_"), builder.finish(), builder.inputs, builder.nodes)

@@ -6,18 +6,16 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml._model.shapes import Shapes, shape_text
 from onnxruntime_ep_coreml._provider.options import ProviderOptions, parse_options
+from onnxruntime_ep_coreml._provider.session import Model
 from onnxruntime_ep_coreml._results import Result
 from onnxruntime_ep_coreml.coreml.package import layout
 from onnxruntime_ep_coreml.coreml.package.layout import Feature
 from onnxruntime_ep_coreml.coreml.settings import OPSETS, default_target, wants_fp16
-
-if TYPE_CHECKING:
-    from onnxruntime_ep_coreml._provider.session import Model
 
 _SUFFIX = ".mlpackage"
 

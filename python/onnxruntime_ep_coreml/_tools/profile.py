@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StepTime:
-    """One kernel call. A fused step goes by one of its nodes."""
+    """One run of a step. A fused step goes by one of its nodes."""
 
     partition: int
     node: str

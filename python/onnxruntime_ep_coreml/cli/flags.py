@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from onnxruntime_ep_coreml import _core
+from onnxruntime_ep_coreml._results import first_few
 from onnxruntime_ep_coreml.cli.terminal import BadInputError, as_bad_input
 
 Shape = tuple[int, ...]
@@ -144,8 +145,7 @@ def match_name(typed: str, names: Collection[str], kind: str, source: str) -> st
 
 
 def listed(names: Collection[str], limit: int = 12) -> str:
-    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(list(names)[:limit]) + rest or "none"
+    return first_few(names, limit) or "none"
 
 
 def shape_text(shape: Sequence[object]) -> str:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import json
-import math
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from onnxruntime_ep_coreml._results import printable, versions
+from onnxruntime_ep_coreml._results import as_json_value, printable, versions
 
 _FUSED_NODE = re.compile(r"Non-zero status code returned while running \S*CoreMLPlugin.*? Status Message: ")
 _UNLIMITED_WIDTH = 10_000  # a pipe gets each row on one line
@@ -72,21 +70,9 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     _console().print(table)
 
 
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None  # JSON has no infinity
-    return str(value) if isinstance(value, Path) else value
-
-
 def show_json(result: Any) -> None:
     """Print a dataclass or a mapping as one JSON object."""
-    sys.stdout.write(json.dumps(versions() | _plain(result), indent=2) + "\n")
+    sys.stdout.write(json.dumps(versions() | as_json_value(result), indent=2) + "\n")
 
 
 @contextmanager

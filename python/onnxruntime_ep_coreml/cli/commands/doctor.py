@@ -98,10 +98,10 @@ def _cache_is_writable(cache: Cache) -> bool:
 def _here(option: OptionSupport) -> str:
     if len(option.no_effect) == max(len(option.values), 1):
         return "only with Backend=Simulator" if option.key in _SIMULATED else "needs a Mac"
-    notes = [f"no {value}" for value in option.unavailable]
+    limits = [f"no {value}" for value in option.unavailable]
     for value, why in option.no_effect.items():
-        notes.append(f"{value} only with Backend=Simulator" if why == _NOT_ON_CPU else f"not {value}: {why}")
-    return "; ".join(["works", *notes])
+        limits.append(f"{value} only with Backend=Simulator" if why == _NOT_ON_CPU else f"not {value}: {why}")
+    return "; ".join(["works", *limits])
 
 
 def doctor(as_json: flags.JsonFlag = False) -> Status:

@@ -127,9 +127,9 @@ def default_tolerance(model: ModelFile, options: Mapping[str, str]) -> float:
     graph = model.proto.graph
     types = {tensor.data_type for tensor in graph.initializer}
     types |= {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
-    lowered = wants_fp16(options) and backend_of(options) in ("CoreML", "Simulator")
+    in_fp16 = wants_fp16(options) and backend_of(options) in ("CoreML", "Simulator")
     return comparison.tolerance(
-        lowered or options.get("Precision") == "BFloat16" or onnx.TensorProto.FLOAT16 in types
+        in_fp16 or options.get("Precision") == "BFloat16" or onnx.TensorProto.FLOAT16 in types
     )
 
 

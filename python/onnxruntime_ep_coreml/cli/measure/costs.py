@@ -24,7 +24,7 @@ ONNX_RUNTIME = "ONNX Runtime"
 
 @dataclass(frozen=True)
 class Span:
-    """One kernel call, or one op of a compute plan."""
+    """One run of a step or of a node of ONNX Runtime, or one op of a compute plan."""
 
     node: str
     op_type: str

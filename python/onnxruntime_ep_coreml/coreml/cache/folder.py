@@ -209,8 +209,8 @@ class Cache:
             return Entry(self.read_only._programs / key, scratch=self.directory / uuid.uuid4().hex)
         return None
 
-    def weights_folder(self, family: str) -> Path:
-        return self._weights / family
+    def weights_folder(self, key: str) -> Path:
+        return self._weights / key
 
     def notes(self) -> dict[str, dict[str, Any]]:
         """What is known of recent programs, whether or not they have an entry: heat, verdict, failure."""

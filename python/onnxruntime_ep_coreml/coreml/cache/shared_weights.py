@@ -10,6 +10,7 @@ from pathlib import Path
 from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml.coreml.cache import storage
 from onnxruntime_ep_coreml.coreml.cache.folder import BLOB_COUNT_BYTES, KEY_LENGTH, WEIGHT_FILE, Cache
+from onnxruntime_ep_coreml.coreml.package.tensors import byte_size
 from onnxruntime_ep_coreml.coreml.package.weights import WeightFile, belongs_in_file
 from onnxruntime_ep_coreml.coreml.package.writer import write_package
 
@@ -32,24 +33,23 @@ def _stored_constants(program: _core.Program, opset: int) -> Iterator[_core.Valu
 
 
 def _bytes(constant: _core.Value) -> int:
-    bits = int("".join(filter(str.isdigit, constant.dtype)))
-    return math.prod(constant.shape) * bits // 8
+    return byte_size(constant.dtype, constant.shape)
 
 
 def write_shared(
-    cache: Cache, package: Path, program: _core.Program, opset: int, family: str | None
+    cache: Cache, package: Path, program: _core.Program, opset: int, weights_key: str | None
 ) -> tuple[str, int]:
-    """Returns the family, which names the weight file, and that file's present size.
+    """Returns the key of the shared weight file, and that file's present size.
 
-    Without a family, the largest constant gives one: other processes will find the same. Constants are
-    stored by digest, so a wrong guess costs space but never a result.
+    Without `weights_key`, the largest constant gives one, which other processes will find too. Constants are
+    stored by digest, so sharing a file with another model costs space but never changes a result.
     """
     constants = {value.identity: value for value in _stored_constants(program, opset)}.values()
-    if family is None:
+    if weights_key is None:
         largest = max(constants, key=_bytes, default=None)
         name = package.name if largest is None else _key(largest)
-        family = hashlib.sha256(name.encode()).hexdigest()[:KEY_LENGTH]
-    folder = cache.weights_folder(family)
+        weights_key = hashlib.sha256(name.encode()).hexdigest()[:KEY_LENGTH]
+    folder = cache.weights_folder(weights_key)
     path = folder / WEIGHT_FILE
     kept = storage.keep(folder)
     try:
@@ -68,7 +68,7 @@ def write_shared(
             )
     finally:
         kept.release()
-    return family, size
+    return weights_key, size
 
 
 def _state(path: Path) -> tuple[int, int | None]:

@@ -106,12 +106,12 @@ class Package:
 
     def interface(self, function: str | None = None) -> Interface:
         description = self.description(function)
-        sources = self._notes(function).get("sources", {})
+        sources = self._metadata(function).get("sources", {})
         inputs, outputs = _features(description.input, sources), _features(description.output, sources)
         return Interface(inputs, outputs, self.nodes(function))
 
     def nodes(self, function: str | None = None) -> dict[str, str]:
-        return self._notes(function).get("nodes", {})
+        return self._metadata(function).get("nodes", {})
 
     def function(self, name: str | None = None) -> Function:
         name = name or self.default_function
@@ -129,7 +129,7 @@ class Package:
         function.outputs = [function.find(output) for output in block.outputs]
         return function
 
-    def _notes(self, function: str | None) -> dict[str, dict[str, str]]:
+    def _metadata(self, function: str | None) -> dict[str, dict[str, str]]:
         text = self.spec.description.metadata.userDefined.get(layout.METADATA_KEY)
         if text is None:
             return {}

@@ -96,17 +96,17 @@ def _model(
     multifunction = list(functions) != [layout.MAIN]
     if multifunction:
         spec.description.defaultFunctionName = next(iter(functions))
-    notes = {}
+    by_function = {}
     for name, program in functions.items():
         description = spec.description.functions.add(name=name) if multifunction else spec.description
         writer = _FunctionWriter(spec.mlProgram.functions[name], opset, offset_of)
-        notes[name] = writer.write(program, description, draw_noise)
-    metadata = {"version": layout.FORMAT_VERSION, "functions": notes}
+        by_function[name] = writer.write(program, description, draw_noise)
+    metadata = {"version": layout.FORMAT_VERSION, "functions": by_function}
     spec.description.metadata.userDefined[layout.METADATA_KEY] = json.dumps(metadata)
     return spec
 
 
-def _narrow(number: float, dtype: str) -> float:
+def _clamp_to(number: float, dtype: str) -> float:
     """Keeps a finite parameter finite, and a nonzero one such as an epsilon nonzero (rules P2, P3)."""
     if number == 0 or not math.isfinite(number):
         return number
@@ -120,7 +120,7 @@ def _literal(value: Literal, text: str, float_dtype: str) -> Any:
     sample = value[0] if isinstance(value, tuple) and value else value
     dtype = {bool: "bool", float: float_dtype, str: "string"}.get(type(sample), "int32")
     if isinstance(value, float):
-        value = _narrow(value, dtype)
+        value = _clamp_to(value, dtype)
     return immediate(np.array(value, ELEMENT_TYPES[dtype].numpy), dtype)
 
 

@@ -1,1 +1,1 @@
-"""Runs a package on the CPU kernels, as Core ML would."""
+"""Runs a package on the CPU back end, as Core ML would."""

@@ -1,6 +1,6 @@
 """Turns an op with MIL's parameters into the core's ops, whose parameters are fewer and fully resolved.
 
-Each form follows the op's documentation in coremltools, not what our writer happens to emit, so that
+Each importer follows the op's documentation in coremltools, not what our writer happens to emit, so that
 Apple's op tests can check the Simulator's reading of MIL.
 """
 
@@ -15,19 +15,19 @@ from onnxruntime_ep_coreml.coreml.package.building import ProgramBuilder
 from onnxruntime_ep_coreml.coreml.package.layout import PackageError
 
 Ints = Sequence[int]
-Form = Callable[..., Value | list[Value]]
-_FORMS: dict[str, Form] = {}
+Importer = Callable[..., Value | list[Value]]
+_IMPORTERS: dict[str, Importer] = {}
 
 
 def add_op(b: ProgramBuilder, op: str, arguments: dict[str, Any]) -> list[Value]:
-    results = _FORMS[op](b, op, **arguments) if op in _FORMS else b.add(op, arguments)
+    results = _IMPORTERS[op](b, op, **arguments) if op in _IMPORTERS else b.add(op, arguments)
     return results if isinstance(results, list) else [results]
 
 
-def _form(*ops: str) -> Callable[[Form], Form]:
-    def register(form: Form) -> Form:
-        _FORMS.update(dict.fromkeys(ops, form))
-        return form
+def _imports(*ops: str) -> Callable[[Importer], Importer]:
+    def register(importer: Importer) -> Importer:
+        _IMPORTERS.update(dict.fromkeys(ops, importer))
+        return importer
 
     return register
 
@@ -36,29 +36,29 @@ def _unsupported(what: str) -> PackageError:
     return PackageError(f"{what} is not supported")
 
 
-@_form("log", "rsqrt")
+@_imports("log", "rsqrt")
 def _with_epsilon(b: ProgramBuilder, op: str, x: Value, epsilon: float) -> Value:
     return b(op, x=b("add", x=x, y=b.like(x, epsilon)) if epsilon else x)
 
 
-@_form("gelu")
+@_imports("gelu")
 def _gelu(b: ProgramBuilder, op: str, x: Value, mode: str) -> Value:
     if mode == "SIGMOID_APPROXIMATION":
         return b("mul", x=x, y=b("sigmoid", x=b("mul", x=x, y=b.like(x, 1.702))))
     return b(op, x=x, mode=mode)
 
 
-@_form("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_mean", "reverse")
+@_imports("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_mean", "reverse")
 def _over_axes(b: ProgramBuilder, op: str, x: Value, axes: Ints | None = None, **rest: Any) -> Value:
     return b(op, x=x, axes=list(range(len(x.shape))) if axes is None else axes, **rest)
 
 
-@_form("reduce_argmax", "reduce_argmin")
+@_imports("reduce_argmax", "reduce_argmin")
 def _arg(b: ProgramBuilder, op: str, output_dtype: str, **rest: Any) -> Value:
     return b("cast", x=b(op, **rest), dtype=output_dtype)
 
 
-@_form("topk")
+@_imports("topk")
 def _topk(
     b: ProgramBuilder, op: str, sort: bool, return_indices: bool, output_indices_dtype: str = "", **rest: Any
 ) -> list[Value]:
@@ -66,7 +66,7 @@ def _topk(
     return [values, b("cast", x=indices, dtype=output_indices_dtype)] if return_indices else [values]
 
 
-@_form("layer_norm")
+@_imports("layer_norm")
 def _layer_norm(b: ProgramBuilder, op: str, x: Value, axes: Ints, **rest: Any) -> Value:
     chosen = sorted(axis % len(x.shape) for axis in axes)
     perm = [axis for axis in range(len(x.shape)) if axis not in chosen] + chosen
@@ -74,7 +74,7 @@ def _layer_norm(b: ProgramBuilder, op: str, x: Value, axes: Ints, **rest: Any) -
     return b("transpose", x=y, perm=np.argsort(perm).tolist())
 
 
-@_form("reshape")
+@_imports("reshape")
 def _reshape(b: ProgramBuilder, op: str, x: Value, shape: Ints) -> Value:
     # A 0 copies a size, counting from the right (rule T8).
     aligned = ((1,) * len(shape) + x.shape)[len(x.shape) :]
@@ -84,12 +84,12 @@ def _reshape(b: ProgramBuilder, op: str, x: Value, shape: Ints) -> Value:
     return b(op, x=x, shape=sizes)
 
 
-@_form("transpose")
+@_imports("transpose")
 def _transpose(b: ProgramBuilder, op: str, x: Value, perm: Ints) -> Value:
     return b(op, x=x, perm=[axis % len(perm) for axis in perm])
 
 
-@_form("slice_by_index")
+@_imports("slice_by_index")
 def _slice(b: ProgramBuilder, op: str, x: Value, begin: Ints, end: Ints, **options: Ints) -> Value:
     spans, shape = [], []
     for axis, size in enumerate(x.shape):
@@ -108,7 +108,7 @@ def _slice(b: ProgramBuilder, op: str, x: Value, begin: Ints, end: Ints, **optio
     return b("reshape", x=b(op, x=x, begin=begin, end=end, stride=stride), shape=shape)
 
 
-@_form("concat")
+@_imports("concat")
 def _concat(b: ProgramBuilder, op: str, values: list[Value], axis: int, interleave: bool) -> Value:
     if not values[0].shape:
         values = [b("reshape", x=value, shape=[1]) for value in values]
@@ -121,18 +121,18 @@ def _concat(b: ProgramBuilder, op: str, values: list[Value], axis: int, interlea
     return b("reshape", x=b(op, values=columns, axis=after), shape=joined.shape)
 
 
-@_form("pad")
+@_imports("pad")
 def _pad(b: ProgramBuilder, op: str, x: Value, pad: Ints, **rest: Any) -> Value:
     return b(op, x=x, pad=[0] * (2 * len(x.shape) - len(pad)) + list(pad), **rest)
 
 
-@_form("gather", "gather_along_axis", "scatter", "scatter_along_axis")
+@_imports("gather", "gather_along_axis", "scatter", "scatter_along_axis")
 def _indexed(
     b: ProgramBuilder, op: str, indices: Value, validate_indices: bool, batch_dims: int = 0, **rest: Any
 ) -> Value:
     if batch_dims:
         raise _unsupported("batch_dims")
-    # The kernels count a negative index from the end. In Core ML it is out of range (rule O11).
+    # The core counts a negative index from the end. In Core ML it is out of range (rule O11).
     indices = b("cast", x=indices, dtype="int32")
     negative = b("less", x=indices, y=b.like(indices, 0))
     indices = b("select", cond=negative, a=b.like(indices, np.iinfo(np.int32).max), b=indices)
@@ -150,7 +150,7 @@ def _window_pad(pad_type: str, pad: Ints, sizes: Ints, reach: Ints, strides: Int
     return result
 
 
-@_form("conv")
+@_imports("conv")
 def _conv(
     b: ProgramBuilder, op: str, x: Value, weight: Value, pad_type: str, pad: Ints, **rest: Any
 ) -> Value:
@@ -159,7 +159,7 @@ def _conv(
     return b(op, x=x, weight=weight, pad=pad, **rest)
 
 
-@_form("conv_transpose")
+@_imports("conv_transpose")
 def _conv_transpose(
     b: ProgramBuilder, op: str, pad_type: str, pad: Ints, output_shape: Ints | None = None, **rest: Any
 ) -> Value:
@@ -171,7 +171,7 @@ def _conv_transpose(
     return y
 
 
-@_form("max_pool", "avg_pool")
+@_imports("max_pool", "avg_pool")
 def _pool(
     b: ProgramBuilder, op: str, x: Value, pad_type: str, pad: Ints, ceil_mode: bool, **rest: Any
 ) -> Value:
@@ -182,14 +182,14 @@ def _pool(
     )
 
 
-@_form("upsample_nearest_neighbor")
+@_imports("upsample_nearest_neighbor")
 def _upsample(b: ProgramBuilder, op: str, x: Value, **factors: float) -> Value:
     if any(factor != int(factor) for factor in factors.values()):
         raise _unsupported("a fractional scale")
     return b(op, x=x, **{key: int(factor) for key, factor in factors.items()})
 
 
-@_form("quantize", "dequantize")
+@_imports("quantize", "dequantize")
 def _quantize(b: ProgramBuilder, op: str, axis: int = 0, **rest: Any) -> Value:
     return b(op, axis=axis % max(len(rest["input"].shape), 1), **rest)
 
@@ -199,11 +199,11 @@ def _scaled_noise(b: ProgramBuilder, shape: Ints, kind: str, scale: float, shift
     return b("add", x=b("mul", x=noise, y=b.like(noise, scale)), y=b.like(noise, shift))
 
 
-@_form("random_normal")
+@_imports("random_normal")
 def _random_normal(b: ProgramBuilder, op: str, shape: Ints, mean: float, stddev: float, seed: int) -> Value:
     return _scaled_noise(b, shape, "normal", stddev, mean)
 
 
-@_form("random_uniform")
+@_imports("random_uniform")
 def _random_uniform(b: ProgramBuilder, op: str, shape: Ints, low: float, high: float, seed: int) -> Value:
     return _scaled_noise(b, shape, "uniform", high - low, low)

@@ -1,4 +1,4 @@
-"""Runs a package as Core ML would, on the CPU kernels: from its files, with fp16 rounding, as strictly.
+"""Runs a package as Core ML would, on the CPU back end: from its files, with fp16 rounding, as strictly.
 
 It says nothing about the speed or the faults of Apple's own library.
 """
