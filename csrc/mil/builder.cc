@@ -1,11 +1,10 @@
 #include "mil/builder.h"
 
-#include <cmath>
 #include <cstring>
 
 #include "mil/fold.h"
 #include "mil/ops/elementwise.h"
-#include "mil/passes/weights.h"
+#include "mil/passes/passes.h"
 #include "mil/rules/registry.h"
 #include "mil/storage.h"
 
@@ -92,7 +91,7 @@ Values cast_to_outputs_of(const Op& op, Values results) {
   return results;
 }
 
-// MIL has no arithmetic on bools and short integers, and the kernels need none.
+// MIL has no arithmetic on bools and short integers, and the CPU back end needs none.
 Values emit_in_int32(const Op& op) {
   Values inputs;
   for (const Value input : op.inputs) inputs.push_back(cast(input, DType::int32));
@@ -154,7 +153,8 @@ struct Builder::State {
   std::vector<Rule> rules;
   Program program;
   int node = -1;
-  // Everything added so far, by hash. An op that was simplified away keeps what stands for its outputs.
+  // Everything added so far, by hash, for common subexpression elimination (CSE). An op that was simplified
+  // away keeps what stands for its outputs.
   std::pmr::monotonic_buffer_resource arena{size_t{16} << 10};
   std::pmr::unordered_multimap<uint64_t, const Op*> ops{&arena};
   std::pmr::unordered_multimap<uint64_t, Var*> constants{&arena};
@@ -192,9 +192,10 @@ void Builder::output(std::string name, Value value) {
 Program Builder::finish() {
   state_->program.prune();
   if (state_->options.simplify) {
-    state_->ops.clear();  // some are gone, so they can no longer be shared
-    if (!is_disabled("channel_scales")) fold_channel_scales(state_->program);
-    if (!is_disabled("merged_projections")) merge_projections(*this, state_->program);
+    state_->ops.clear();  // pruning removed some, which CSE must not hand out
+    for (const Pass& pass : kPasses) {
+      if (!is_disabled(pass.name)) pass.run(state_->program);
+    }
   }
   for (Var* var : state_->storage().vars) var->builder = nullptr;
   return std::move(state_->program);

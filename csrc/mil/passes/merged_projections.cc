@@ -1,55 +1,14 @@
-#include "mil/passes/weights.h"
-
-#include <cmath>
+// Projections of one value into the queries, keys and values of an attention become one wider product.
 #include <cstring>
 #include <unordered_map>
 #include <utility>
 
-#include "mil/ops/convolution.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/linear.h"
-#include "mil/ops/tensor.h"
-#include "mil/weight_values.h"
+#include "mil/passes/passes.h"
 
 namespace coreml_ep::mil {
 namespace {
-
-// `constant` as a vector over one axis of `y`, or null if it is computed or varies along another.
-Value per_index(Value constant, Value y, int64_t axis) {
-  if (!constant.constant() || constant.rank() > y.rank()) return {};
-  const int64_t size = with_rank(constant, y.rank()).dim(axis);
-  if (size != constant.count() || (size != 1 && size != y.dim(axis))) return {};
-  return broadcast_to(reshape(constant, {size}), {y.dim(axis)});
-}
-
-Value scaled_filters(const Op& convolution, Value scale) {
-  const Value weight = convolution[1];
-  if (convolution.is(conv)) return weight * along_axis(scale, 0, weight.rank());
-  const int64_t groups = convolution.integer("groups"), outputs = weight.dim(1);
-  const Value grouped =
-      reshape(weight, {groups, weight.dim(0) / groups, outputs, product(weight.shape().from(2))});
-  return reshape(grouped * reshape(scale, {groups, 1, outputs, 1}), weight.shape());
-}
-
-// What replaces `op`, if its operand `side` is a convolution that can absorb it.
-std::optional<Arguments> absorbed(const Op& op, size_t side) {
-  const Op* source = op[side].from(conv) ? op[side].producer() : op[side].from(conv_transpose);
-  if (!source || op[side].only_user() != &op || op[side].dtype() != DType::fp32) return std::nullopt;
-  const Value weight = (*source)[1], bias = (*source)[2], term = per_index(op[1 - side], op[side], 1);
-  if (!term || !weight.constant() || weight.count() == 0 || (bias && !bias.constant())) return std::nullopt;
-  if (is_integral(weight)) return std::nullopt;
-  Arguments arguments{source->def, std::span<const Value>(source->inputs),
-                      std::span<const Param>(source->params)};
-  if (op.is(add)) {
-    arguments.inputs[2] = bias ? bias + term : term;
-    return arguments;
-  }
-  if (!std::ranges::all_of(term.reals(), [](double factor) { return std::isfinite(factor); }))
-    return std::nullopt;
-  arguments.inputs[1] = scaled_filters(*source, term);
-  if (bias) arguments.inputs[2] = bias * term;
-  return arguments;
-}
 
 // x · weight + bias, ending in `last`.
 struct Projection {
@@ -115,7 +74,7 @@ Value merged_product(Builder& b, std::span<const Projection> group) {
   }
   ConstantRef joined = b.context().constants.find(key);
   if (!joined) joined = join_columns(b.context().constants, weights, key, type);
-  const Value product = matmul(group[0].x, b.constant(type, joined), false, false);
+  const Value product = dot(group[0].x, b.constant(type, joined));
   const bool biased = std::ranges::any_of(group, [](const Projection& each) { return bool(each.bias); });
   return biased ? product + concat(biases, 0) : product;
 }
@@ -131,30 +90,16 @@ std::vector<Projection> shared_projections(const Op& attends) {
 
 }  // namespace
 
-void fold_channel_scales(Program& program) {
-  bool changed = false;
-  for (size_t i = 0; i < program.ops.size(); ++i) {
-    Op& op = *program.ops[i];
-    for (size_t side = 0; side < 2 && (op.is(mul) || op.is(add)); ++side) {
-      const auto arguments = absorbed(op, side);
-      if (!arguments) continue;
-      op.node = op[side].producer()->node;
-      program.replace(op, *arguments);
-      changed = true;
-    }
-  }
-  if (changed) program.prune();
-}
-
-void merge_projections(Builder& b, Program& program) {
+void merge_projections(Program& program) {
   const size_t count = program.ops.size();
-  std::unordered_map<const Op*, std::pair<size_t, size_t>>
-      needs;  // the new ops that must come before an old one
+  // By old op: the range of new ones that must come before it.
+  std::unordered_map<const Op*, std::pair<size_t, size_t>> needs;
   for (size_t i = 0; i < count; ++i) {
     const Op& op = *program.ops[i];
     if (!op.is(attention) && !op.is(guarded_attention)) continue;
     const std::vector<Projection> group = shared_projections(op);
     if (group.size() < 2) continue;
+    Builder& b = op[0].builder();
     b.set_node(group[0].node);
     const size_t first = program.ops.size();
     const Value merged = merged_product(b, group);
