@@ -1,4 +1,4 @@
-// Turns a program into one that the kernels can run: no fp16 arithmetic, no op without a kernel, and
+// Turns a program into one that a plan can run: no fp16 arithmetic, no op without a step, and
 // everything that the passes fuse.
 #pragma once
 

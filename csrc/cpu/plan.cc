@@ -14,9 +14,9 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Waking the pool costs several µs, which only a plan with a step of this many operations earns back.
+// Waking the pool costs several µs, so a plan runs on one thread unless a step has this many operations.
 constexpr int64_t kWorthThreads = 1 << 18;
-// Operations between two looks for Ctrl-C. They take 50 µs or more, and a look reads the clock.
+// A check for Ctrl-C reads the clock, so there is one for this many operations, which take 50 µs or more.
 constexpr int64_t kPollAfter = 1 << 23;
 
 mil::Evaluation evaluation_of(const Op& op) {
@@ -49,7 +49,7 @@ std::vector<Task> prepare_tasks(const mil::Program& program) {
         continue;
       }
       const Prepare prepare = find_step(*op->def);
-      if (!prepare) fail("the CPU back end has no kernel for ", op->def->name);
+      if (!prepare) fail("the CPU back end has no step for ", op->def->name);
       task.step = prepare(*op);
     } catch (const mil::Error& error) {
       fail_at(program.node_name(op->node), error);
@@ -61,7 +61,7 @@ std::vector<Task> prepare_tasks(const mil::Program& program) {
   return tasks;
 }
 
-// By input: the output that it may be, or -1. That is a KV cache which only its own update reads.
+// By input: the output that may share its buffer, or -1. Only a KV cache may, if nothing else reads it.
 std::vector<int> find_updates(const mil::Program& program, const std::vector<Task>& tasks,
                               const MemoryPlan& memory) {
   std::vector<int> readers(program.inputs.size()), updates(program.inputs.size(), -1);
@@ -190,9 +190,10 @@ Plan::Plan(mil::Program program, mil::Context& context, const Settings& settings
     const Value output = task.op->output();
     const int64_t flops = std::max(task.step.flops, output.count());
     s.flops += flops;
-    s.threaded |= std::max(flops, 8 * output.count()) >= kWorthThreads;
+    const int64_t cost = std::max(flops, 8 * output.count());  // writing an element counts as 8 operations
+    s.threaded |= cost >= kWorthThreads;
     const bool polls = unpolled >= kPollAfter;
-    unpolled = (polls ? 0 : unpolled) + std::max(flops, 8 * output.count());
+    unpolled = (polls ? 0 : unpolled) + cost;
     s.entries.push_back({std::move(task.step.run), first, task.inputs.size(), s.places.size() - first,
                          task.scratch_offset,
                          StepTime{task.op->def->name, task.op->node, output.type(), flops, 0, 0}, polls});

@@ -6,7 +6,7 @@
 
 namespace coreml_ep::cpu {
 
-// A context whose constants are folded by the CPU kernels.
+// A context whose constants are folded by the CPU steps.
 std::shared_ptr<mil::Context> make_context();
 
 struct StepTime {

@@ -24,7 +24,7 @@ std::vector<Bytes> bytes_of(const std::vector<ConstantRef>& constants) {
   return bytes;
 }
 
-// Shape arithmetic takes this way.
+// For small operands and results, as in arithmetic on shapes.
 Values fold_now(Builder& b, const Op& op) {
   const Evaluation evaluate = b.context().evaluator(op);
   if (!evaluate) return {};

@@ -6,7 +6,7 @@
 
 namespace coreml_ep::mil {
 
-// The outputs of an op whose operands are all constant, or nothing if it has no kernel or a huge
+// The outputs of an op whose operands are all constant, or nothing if it has no step or a huge
 // result. `node` is named in an error that comes later, when the bytes are computed.
 Values fold(Builder& b, const Op& op, std::string_view node);
 

@@ -20,6 +20,10 @@ NodeBuilder binary(const mil::Binary& op) {
   return [&op](Node&) -> Emitter { return [&op](Builder&, Inputs in) { return op(in[0], in[1]); }; };
 }
 
+NodeBuilder of_inputs(Value (*function)(Inputs in)) {
+  return [=](Node&) -> Emitter { return [=](Builder&, Inputs in) { return function(in); }; };
+}
+
 IntsArgument::IntsArgument(Node& node, std::string_view attribute, size_t input)
     : attribute_(node.ints(attribute)), input_(input) {
   node.needs_value(input);

@@ -1,4 +1,4 @@
-// Forms that the builders of several families share: table rows for operators without attributes,
+// What the builders of several files share: table rows for operators without attributes,
 // arguments that moved from an attribute to an input, and types that MIL's arithmetic lacks.
 #pragma once
 
@@ -7,11 +7,12 @@
 
 namespace coreml_ep::onnx {
 
-// An operator without attributes. `function` takes its one or two inputs.
+// An operator without attributes. `function` takes its one or two inputs, or the list of them.
 NodeBuilder unary(Value (*function)(Value x));
 NodeBuilder binary(Value (*function)(Value x, Value y));
 NodeBuilder unary(const mil::Unary& op);
 NodeBuilder binary(const mil::Binary& op);
+NodeBuilder of_inputs(Value (*function)(Inputs in));
 
 // A list of integers that old opsets give as an attribute and new ones as an input.
 class IntsArgument {

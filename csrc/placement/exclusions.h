@@ -5,7 +5,7 @@
 
 namespace coreml_ep::placement {
 
-// Specialising costs time for each node and shape, which a larger graph would never earn back.
+// Each new shape costs time for every node. In a larger graph that exceeds what the provider saves.
 inline constexpr size_t kMaxNodes = 250'000;
 
 // The reason completes "<node> stays with ONNX Runtime: ".

@@ -192,9 +192,10 @@ class Placer {
     const GraphNode& node = graph_.nodes[state.raised_by];
     const std::string label = mil::text(node.name, " (", node.op_type, ")");
     if (state.awaited < 0) {
-      return {state.raised_by, false, "it waits for " + label + ", which stays with ONNX Runtime"};
+      return {state.raised_by, /*data_decides_shape=*/false,
+              "it waits for " + label + ", which stays with ONNX Runtime"};
     }
-    return {state.raised_by, true,
+    return {state.raised_by, /*data_decides_shape=*/true,
             mil::text(label, " needs the value of ", graph_.values[state.awaited].name,
                       " to know its shape, and that is computed from the data")};
   }

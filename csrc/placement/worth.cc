@@ -12,7 +12,7 @@ constexpr int64_t kMaxScales = 5;                 // Resize has one for each axi
 
 constexpr std::string_view kRelabelling[] = {"Dropout", "Flatten", "Identity", "Reshape",
                                              "Shape",   "Size",    "Squeeze",  "Unsqueeze"};
-// Parts of names, so that quantised and fused forms count too.
+// Parts of names, so that quantised and fused variants count too.
 constexpr std::string_view kHeavy[] = {"Attention", "Conv", "DFT",    "Einsum", "GRU",
                                        "Gemm",      "LSTM", "MatMul", "RNN",    "STFT"};
 

@@ -38,7 +38,7 @@ class KernelContext final : public runtime::RunContext {
 
 }  // namespace
 
-Kernel::Kernel(std::shared_ptr<runtime::Partition> partition, std::vector<size_t> input_slots)
+ComputeInfo::ComputeInfo(std::shared_ptr<runtime::Partition> partition, std::vector<size_t> input_slots)
     : OrtNodeComputeInfo{kApiVersion},
       partition_(std::move(partition)),
       input_slots_(std::move(input_slots)) {
@@ -47,8 +47,8 @@ Kernel::Kernel(std::shared_ptr<runtime::Partition> partition, std::vector<size_t
     return nullptr;
   };
   Compute = [](OrtNodeComputeInfo* self, void*, OrtKernelContext* context) {
-    const auto& kernel = *static_cast<Kernel*>(self);
-    return guarded([&] { kernel.partition_->run(KernelContext(context, kernel.input_slots_)); });
+    const auto& info = *static_cast<ComputeInfo*>(self);
+    return guarded([&] { info.partition_->run(KernelContext(context, info.input_slots_)); });
   };
   ReleaseState = [](OrtNodeComputeInfo*, void*) {};
 }

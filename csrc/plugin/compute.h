@@ -7,10 +7,10 @@
 
 namespace coreml_ep::plugin {
 
-class Kernel : public OrtNodeComputeInfo {
+class ComputeInfo : public OrtNodeComputeInfo {
  public:
   // `input_slots` says where each input of the partition stands among the node's.
-  Kernel(std::shared_ptr<runtime::Partition> partition, std::vector<size_t> input_slots);
+  ComputeInfo(std::shared_ptr<runtime::Partition> partition, std::vector<size_t> input_slots);
 
  private:
   std::shared_ptr<runtime::Partition> partition_;

@@ -70,11 +70,11 @@ Provider::Provider(const OrtSessionOptions* options, const OrtLogger* logger)
     return guarded([&] { static_cast<Provider*>(self)->claim_nodes(graph, support); });
   };
   Compile = [](OrtEp* self, const OrtGraph** graphs, const OrtNode** fused_nodes, size_t count,
-               OrtNodeComputeInfo** kernels, OrtNode**) noexcept {
-    return guarded([&] { static_cast<Provider*>(self)->compile({graphs, count}, fused_nodes, kernels); });
+               OrtNodeComputeInfo** infos, OrtNode**) noexcept {
+    return guarded([&] { static_cast<Provider*>(self)->compile({graphs, count}, fused_nodes, infos); });
   };
-  ReleaseNodeComputeInfos = [](OrtEp*, OrtNodeComputeInfo** kernels, size_t count) noexcept {
-    for (size_t i = 0; i < count; ++i) delete static_cast<Kernel*>(kernels[i]);
+  ReleaseNodeComputeInfos = [](OrtEp*, OrtNodeComputeInfo** infos, size_t count) noexcept {
+    for (size_t i = 0; i < count; ++i) delete static_cast<ComputeInfo*>(infos[i]);
   };
   SetDynamicOptions = [](OrtEp* self, const char* const* keys, const char* const* values,
                          size_t count) noexcept {
@@ -113,15 +113,15 @@ void Provider::claim_nodes(const OrtGraph* graph, OrtEpGraphSupportInfo* support
 }
 
 void Provider::compile(std::span<const OrtGraph*> graphs, const OrtNode** fused_nodes,
-                       OrtNodeComputeInfo** kernels) {
+                       OrtNodeComputeInfo** infos) {
   runtime::Session& state = session();
-  std::vector<std::unique_ptr<Kernel>> compiled;
+  std::vector<std::unique_ptr<ComputeInfo>> compiled;
   for (size_t i = 0; i < graphs.size(); ++i) {
     FusedGraph fused = read_fused(graphs[i], fused_nodes[i], weights_, replaced_);
     compiled.push_back(
-        std::make_unique<Kernel>(state.compile(std::move(fused.graph)), std::move(fused.input_slots)));
+        std::make_unique<ComputeInfo>(state.compile(std::move(fused.graph)), std::move(fused.input_slots)));
   }
-  for (size_t i = 0; i < graphs.size(); ++i) kernels[i] = compiled[i].release();
+  for (size_t i = 0; i < graphs.size(); ++i) infos[i] = compiled[i].release();
 }
 
 }  // namespace coreml_ep::plugin

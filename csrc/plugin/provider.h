@@ -13,7 +13,7 @@ class Provider : public OrtEp {
 
  private:
   void claim_nodes(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
-  void compile(std::span<const OrtGraph*> graphs, const OrtNode** fused_nodes, OrtNodeComputeInfo** kernels);
+  void compile(std::span<const OrtGraph*> graphs, const OrtNode** fused_nodes, OrtNodeComputeInfo** infos);
 
   runtime::Session& session() const;  // fails if the options are invalid
 

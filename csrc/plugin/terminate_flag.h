@@ -1,5 +1,5 @@
 // The RunOptions::terminate of the run that the calling thread is in. ONNX Runtime shows a provider the
-// options when a run starts, and does not pass them to its kernels.
+// options when a run starts, and does not pass them to Compute.
 #pragma once
 
 #include "plugin/api.h"

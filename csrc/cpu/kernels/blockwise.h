@@ -1,5 +1,5 @@
 // The inner loops of products with a weight of 4- or 8-bit unsigned integers that has a scale per block.
-// A panel is as wide as sums.h's. For each block it holds a row of scales, a row of offsets unless all are
+// A panel is as wide as lowp.h's. For each block it holds a row of scales, a row of offsets unless all are
 // equal, and then rows of one 32-bit word per column, whose elements run along the summed axis.
 #pragma once
 

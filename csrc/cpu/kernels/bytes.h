@@ -26,9 +26,9 @@ HWY_INLINE Words load_bytes(const void* from, int64_t count = kLanes) {
 // The low byte of each lane.
 HWY_INLINE HWY_MAYBE_UNUSED void store_bytes(Words v, void* to, int64_t count = kLanes) {
   constexpr hn::Rebind<uint8_t, Floats> kBytes;
-  const auto narrow = hn::TruncateTo(kBytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), v));
+  const auto truncated = hn::TruncateTo(kBytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), v));
   auto* bytes = static_cast<uint8_t*>(to);
-  count >= kLanes ? hn::StoreU(narrow, kBytes, bytes) : hn::StoreN(narrow, kBytes, bytes, count);
+  count >= kLanes ? hn::StoreU(truncated, kBytes, bytes) : hn::StoreN(truncated, kBytes, bytes, count);
 }
 
 // Rounds ties to even and adds the zero point, for store_bytes. The bounds are those before the addition.

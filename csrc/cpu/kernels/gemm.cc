@@ -13,7 +13,7 @@ namespace {
 constexpr int kPanelVectors = kRegisters / 8;
 constexpr int kLine = 16;  // floats in a cache line
 
-// Narrow panels leave room for more rows, which they need to hide the latency of a multiply-add.
+// Thin panels leave room for more rows, which they need to hide the latency of a multiply-add.
 constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : 8; }
 
 // The share of the upcoming data that one tile fetches into the second-level cache.

@@ -1,4 +1,4 @@
-// The inner loops of products whose operands are narrower than their sums: int8 into int32, bf16 into fp32.
+// The inner loops of products in low precision: int8 into int32, bf16 into fp32.
 // Operands are read in words of 4 bytes that run along the summed axis. The right one is packed in panels:
 // `panel` columns wide, one word per column in each row, and the last panel padded to `lanes`.
 #pragma once

@@ -1,4 +1,4 @@
-// The register tiles of sums.h, for any instruction that adds a word's products to a 32-bit lane.
+// The register tiles of lowp.h, for any instruction that adds a word's products to a 32-bit lane.
 // A Dot has kRows, left(Words), right(Words) and add(sum, left, right). The left operand is read in place.
 #pragma once
 
@@ -90,7 +90,7 @@ HWY_NOINLINE void sum_tile(PanelSums& p, int64_t row) {
 template <class Dot, class Quick = Dot>
 void sum_panel(PanelSums& p) {
   with_vectors(p.columns, [&]<int kVectors>() {
-    // A narrow panel needs more rows to hide the instruction's latency.
+    // A thin panel needs more rows to hide the instruction's latency.
     constexpr int kMost = 2 * kVectors <= kPanelVectors ? 8 : Dot::kRows;
     for (int64_t row = 0; row < p.rows; row += kMost) {
       with_count<kMost>(p.rows - row, [&]<int kRows>() { sum_tile<Dot, Quick, kRows, kVectors>(p, row); });

@@ -14,7 +14,6 @@
 #include <cpuid.h>
 #endif
 
-#include "cpu/kernels/dot/int8.h"
 #include "mil/error.h"
 
 namespace coreml_ep::cpu {
@@ -23,9 +22,12 @@ namespace {
 // Each level includes those before it, except that the first CPUs with AVX-512 lack avx2_vnni.
 #if defined(__x86_64__)
 constexpr Features kLevels[] = {
-    {Isa::baseline, false, false, "baseline"}, {Isa::avx2, false, false, "avx2"},
-    {Isa::avx2, true, false, "avx2_vnni"},     {Isa::avx512, false, false, "avx512"},
-    {Isa::avx512, true, false, "avx512_vnni"}, {Isa::avx512, true, true, "avx512_bf16"}};
+    {.name = "baseline"},
+    {.isa = Isa::avx2, .name = "avx2"},
+    {.isa = Isa::avx2, .int8_dot = true, .name = "avx2_vnni"},
+    {.isa = Isa::avx512, .name = "avx512"},
+    {.isa = Isa::avx512, .int8_dot = true, .name = "avx512_vnni"},
+    {.isa = Isa::avx512, .int8_dot = true, .bfloat16 = true, .name = "avx512_bf16"}};
 
 // Clang 18 and older have no name for it.
 bool has_avx_vnni() {
@@ -44,8 +46,7 @@ size_t best_level(size_t highest) {
   return highest > 4 && __builtin_cpu_supports("avx512bf16") ? 5 : 4;
 }
 #else
-constexpr Features kLevels[] = {{Isa::baseline, false, false, "neon"},
-                                {Isa::baseline, true, false, "neon_dot"}};
+constexpr Features kLevels[] = {{.name = "neon"}, {.int8_dot = true, .name = "neon_dot"}};
 
 size_t best_level(size_t highest) {
   if (highest == 0) return 0;
@@ -79,15 +80,6 @@ size_t highest_allowed_level() {
 const Features& features() {
   static const Features& chosen = kLevels[best_level(highest_allowed_level())];
   return chosen;
-}
-
-const DotKernels& dot_kernels() {
-#if defined(__x86_64__)
-  return features().isa == Isa::avx512 ? table_for<DotKernels, Isa::avx512>()
-                                       : table_for<DotKernels, Isa::avx2>();
-#else
-  return table_for<DotKernels, Isa::baseline>();
-#endif
 }
 
 }  // namespace coreml_ep::cpu

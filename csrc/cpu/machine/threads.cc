@@ -22,7 +22,7 @@ constexpr int kMaxThreads = 64;
 constexpr int64_t kCostWorthSharing = 16384;  // about 1 µs of vector work in cache
 constexpr int kPiecesPerThread = 4;
 
-// Spins briefly, then lets other threads have the core between looks.
+// Spins briefly, then lets other threads have the core between checks.
 template <class Condition>
 void wait_until(const Condition& condition) {
   for (int spins = 0; !condition();) {
@@ -65,7 +65,7 @@ class Team {
   }
 
   void help(Cancellation& cancellation) {
-    if (job_ == kDismissed) return;
+    if (job_ == kRunEnded) return;
     const int place = ++helpers_;
     for (uint64_t job = 0, done = 0;; done = job) {
       wait_until([&] {
@@ -73,17 +73,17 @@ class Team {
         cancellation.poll();
         return false;
       });
-      if (job == kDismissed) return;
+      if (job == kRunEnded) return;
       ++working_;
       if (job_ == job) work(place);
       --working_;
     }
   }
 
-  void dismiss() { job_ = kDismissed; }
+  void end_run() { job_ = kRunEnded; }
 
  private:
-  static constexpr uint64_t kDismissed = UINT64_MAX;
+  static constexpr uint64_t kRunEnded = UINT64_MAX;
 
   struct alignas(64) Share {
     std::atomic<int64_t> next;
@@ -155,11 +155,11 @@ void with_threads(const HostPool& pool, Denormals denormals, Cancellation& cance
     } catch (...) {
       run.failure = std::current_exception();
     }
-    run.team.dismiss();
+    run.team.end_run();
   };
-  static const int seats =
+  static const int max_threads =
       std::clamp<int>(static_cast<int>(std::thread::hardware_concurrency()), 1, kMaxThreads);
-  pool.run(pool.context, join, seats, &run);
+  pool.run(pool.context, join, max_threads, &run);
   expected = run.team.members();
   if (run.failure) std::rethrow_exception(run.failure);
 }

@@ -1,4 +1,4 @@
-// How kernels share work among the host's threads. The back end starts none of its own.
+// How steps share work among the host's threads. The back end starts none of its own.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +6,7 @@
 
 namespace coreml_ep::cpu {
 
-// The host's pool, in the form of ONNX Runtime's KernelContext_ParallelFor. Without one, all is serial.
+// The host's pool, shaped like ONNX Runtime's KernelContext_ParallelFor. Without one, all is serial.
 struct HostPool {
   void* context = nullptr;
   void (*run)(void* context, void (*task)(void* data, size_t index), size_t count, void* data) = nullptr;

@@ -7,7 +7,7 @@
 namespace coreml_ep::mil {
 namespace {
 
-const OpFamily family{&bitwise_and};
+const OpFamily kFamily{&bitwise_and};
 
 // Bits are taken this many at a time, so that every constant fits in int32.
 constexpr int kDigitBits = 16;
@@ -22,11 +22,11 @@ Value and_of_columns(Value x, Value y, int bits) {
   const Value both = bits_in(x) * bits_in(y);
   if (bits == kDigitBits) {
     weights.back() = -weights.back();
-    return reduce_sum(both * x.builder().ints(weights, x.dtype()), {1}, true);
+    return reduce_sum(both * x.builder().ints(weights, x.dtype()), {1}, /*keep_dims=*/true);
   }
   const Value base = like(x, kBase);
   const Value high = and_of_columns(floor_div(x, base), floor_div(y, base), bits - kDigitBits);
-  return high * base + reduce_sum(both * powers, {1}, true);
+  return high * base + reduce_sum(both * powers, {1}, /*keep_dims=*/true);
 }
 
 }  // namespace

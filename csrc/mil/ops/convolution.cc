@@ -5,7 +5,7 @@
 namespace coreml_ep::mil {
 namespace {
 
-const OpFamily family{&conv, &conv_transpose, &max_pool, &avg_pool, &upsample_nearest_neighbor};
+const OpFamily kFamily{&conv, &conv_transpose, &max_pool, &avg_pool, &upsample_nearest_neighbor};
 
 Shape spatial_sizes(const Op& op) {
   if (op[0].rank() < 3 || op[0].rank() > 5)
@@ -64,16 +64,14 @@ namespace detail {
 
 void conv_type(const Op& op, OutputTypes& out) {
   const Shape sizes = spatial_sizes(op);
-  const int64_t channels = output_channels(op, false);
-  add_output(
-      op, channels,
-      window_output(sizes, op[1].shape().from(2), op.ints("strides"), op.ints("pad"), op.ints("dilations")),
-      out);
+  const int64_t channels = output_channels(op, /*transposed=*/false);
+  const Ints kernel = op[1].shape().from(2), strides = op.ints("strides"), pad = op.ints("pad");
+  add_output(op, channels, window_output(sizes, kernel, strides, pad, op.ints("dilations")), out);
 }
 
 void conv_transpose_type(const Op& op, OutputTypes& out) {
   Shape sizes = spatial_sizes(op);
-  const int64_t channels = output_channels(op, true);
+  const int64_t channels = output_channels(op, /*transposed=*/true);
   const Ints kernel = op[1].shape().from(2), strides = op.ints("strides"), pad = op.ints("pad"),
              dilations = op.ints("dilations");
   check_window(sizes, kernel, strides, pad, dilations);
@@ -88,10 +86,8 @@ void conv_transpose_type(const Op& op, OutputTypes& out) {
 
 void pool_type(const Op& op, OutputTypes& out) {
   const Shape sizes = spatial_sizes(op);
-  add_output(op, op[0].dim(1),
-             window_output(sizes, op.ints("kernel_sizes"), op.ints("strides"), op.ints("pad"),
-                           Ints(sizes.size(), 1)),
-             out);
+  const Ints kernel = op.ints("kernel_sizes"), strides = op.ints("strides"), dilations(sizes.size(), 1);
+  add_output(op, op[0].dim(1), window_output(sizes, kernel, strides, op.ints("pad"), dilations), out);
 }
 
 void upsample_type(const Op& op, OutputTypes& out) {

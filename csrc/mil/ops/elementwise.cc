@@ -122,7 +122,7 @@ Values expand_hard_swish(const Op& op) { return {op[0] * sigmoid_hard(op[0], 1.0
 }  // namespace detail
 
 bool is_elementwise(const Op& op) {
-  const auto rule = op.def->infer;  // no other family uses these
+  const auto rule = op.def->infer;  // only the ops of this file have these type rules
   return rule == detail::map_type || rule == detail::broadcast_type || rule == detail::comparison_type ||
          rule == detail::select_type || rule == detail::cast_type || rule == detail::gelu_type;
 }

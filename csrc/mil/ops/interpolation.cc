@@ -43,7 +43,7 @@ Values detail::expand_interpolate(const Op& op) {
   Shape shape = x.shape();
   shape[axis] = points;
   const Value all = reshape(weighted(0, terms), {around.outer, terms, points, around.inner});
-  return {reshape(reduce_sum(all, {1}, false), shape)};
+  return {reshape(reduce_sum(all, {1}, /*keep_dims=*/false), shape)};
 }
 
 }  // namespace coreml_ep::mil

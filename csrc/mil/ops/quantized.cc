@@ -83,7 +83,7 @@ Value pad_with(Value x, Value scalar, int64_t axis, int64_t before, int64_t afte
   return concat({margin(before), x, margin(after)}, axis);
 }
 
-// A matmul_integer of the windows of x.
+// im2col, and then a matmul_integer.
 Value conv_as_matmul(const Op& op) {
   const Value weight = op[1], x_zero = op[2], weight_zero = op[3];
   const Ints strides = op.ints("strides"), pads = op.ints("pad"), dilations = op.ints("dilations");
@@ -275,14 +275,15 @@ void matmul_blockwise_type(const Op& op, OutputTypes& out) {
 
 Values expand_dynamic_quantize(const Op& op) {
   const Value x = reshape(op[0], {op[0].count()}), zero = like(x, 0);
-  const Value low = minimum(reduce_min(x, {0}, false), zero), high = maximum(reduce_max(x, {0}, false), zero);
+  const Value low = minimum(reduce_min(x, {0}, /*keep_dims=*/false), zero);
+  const Value high = maximum(reduce_max(x, {0}, /*keep_dims=*/false), zero);
   const Value scale = select(equal(low, high), like(x, 1), (high - low) / 255.0);
   const Value zero_point = to_quantized(-low, scale, {}, DType::uint8);
   return {to_quantized(op[0], scale, zero_point, DType::uint8), scale, zero_point};
 }
 
 Values expand_matmul_integer(const Op& op) {
-  return {matmul(centered(op[0], op[2], DType::int32), centered_weight(op[1], op[3]), false, false)};
+  return {dot(centered(op[0], op[2], DType::int32), centered_weight(op[1], op[3]))};
 }
 
 Values expand_conv_integer(const Op& op) { return {conv_as_matmul(op)}; }
@@ -307,7 +308,8 @@ Values expand_conv_quantized(const Op& op) {
 }
 
 Values expand_matmul_blockwise(const Op& op) {
-  const Value y = matmul(op[0], constexpr_blockwise_shift_scale(op[1], op[2], op[3]), false, true);
+  const Value weight = constexpr_blockwise_shift_scale(op[1], op[2], op[3]);
+  const Value y = matmul(op[0], weight, /*transpose_x=*/false, /*transpose_y=*/true);
   return {op[4] ? y + op[4] : y};
 }
 

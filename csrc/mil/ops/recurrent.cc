@@ -79,8 +79,8 @@ Values detail::expand_lstm_layer(const Op& op) {
     return concat(gates, 0);
   };
   return by_direction(op, [&](const Values& in) {
-    return lstm(in[0], in[1], in[2], reordered(in[3]), reordered(in[4]), reordered(in[5]), "forward", true,
-                "sigmoid", "tanh", "tanh");
+    return lstm(in[0], in[1], in[2], reordered(in[3]), reordered(in[4]), reordered(in[5]), "forward",
+                /*output_sequence=*/true, "sigmoid", "tanh", "tanh");
   });
 }
 
@@ -97,7 +97,7 @@ Values detail::expand_gru_layer(const Op& op) {
 
 Value unroll(Value x, Value weight, Value bias, Value h,
              const std::function<Value(int64_t, Value, Value)>& step) {
-  const Value sums = matmul(x, weight, false, true) + bias;
+  const Value sums = matmul(x, weight, /*transpose_x=*/false, /*transpose_y=*/true) + bias;
   Values states;
   for (int64_t t = 0; t < x.dim(0); ++t) {
     h = step(t, squeeze(slice(sums, 0, t, t + 1), 0), h);
@@ -111,10 +111,12 @@ Value gru_step(Value sums, Value h, Value weight_hh, Value memory_bias, bool lin
   const auto part = [hidden = h.dim(1)](Value all, int64_t axis, int64_t begin, int64_t end) {
     return slice(all, axis, begin * hidden, end * hidden);
   };
-  const Value both = activate(0, part(sums, 1, 0, 2) + matmul(h, part(weight_hh, 0, 0, 2), false, true));
+  const auto recur = [&](Value state, int64_t begin, int64_t end) {
+    return matmul(state, part(weight_hh, 0, begin, end), /*transpose_x=*/false, /*transpose_y=*/true);
+  };
+  const Value both = activate(0, part(sums, 1, 0, 2) + recur(h, 0, 2));
   const Value update = part(both, 1, 0, 1), reset = part(both, 1, 1, 2);
-  const Value memory =
-      matmul(linear_before_reset ? h : reset * h, part(weight_hh, 0, 2, 3), false, true) + memory_bias;
+  const Value memory = recur(linear_before_reset ? h : reset * h, 2, 3) + memory_bias;
   const Value candidate = activate(1, part(sums, 1, 2, 3) + (linear_before_reset ? reset * memory : memory));
   return candidate + update * (h - candidate);
 }

@@ -62,7 +62,7 @@ void norm_type(const Op& op, OutputTypes& out) {
 
 Values expand_rms_norm(const Op& op) {
   const Value x = op[0];
-  const Value unit = x * rsqrt(reduce_mean(x * x, op.ints("axes"), true) + op.real("epsilon"));
+  const Value unit = x * rsqrt(reduce_mean(x * x, op.ints("axes"), /*keep_dims=*/true) + op.real("epsilon"));
   return {op[1] ? unit * op[1] : unit};
 }
 

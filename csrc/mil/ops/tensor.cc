@@ -41,11 +41,11 @@ void check_scatter(const Op& op, bool shapes_fit) {
   }
 }
 
-Value if_same_shape(const Op& op) { return op.output().shape() == op[0].shape() ? op[0] : Value(); }
-
 }  // namespace
 
 namespace detail {
+
+Value skip_if_same_shape(const Op& op) { return op.output().shape() == op[0].shape() ? op[0] : Value(); }
 
 void reshape_type(const Op& op, OutputTypes& out) {
   const Shape shape = op.ints("shape");
@@ -56,7 +56,7 @@ void reshape_type(const Op& op, OutputTypes& out) {
 Value simpler_reshape(const Op& op) {
   if (op[0].constant()) return op[0].builder().constant(op.output().type(), op[0].constant());
   if (const Op* inner = op[0].from(reshape)) return reshape((*inner)[0], op.output().shape());
-  return if_same_shape(op);
+  return skip_if_same_shape(op);
 }
 
 void transpose_type(const Op& op, OutputTypes& out) {
@@ -92,8 +92,6 @@ void slice_type(const Op& op, OutputTypes& out) {
   out.add(op[0].dtype(), shape);
 }
 
-Value simpler_slice(const Op& op) { return if_same_shape(op); }
-
 void reverse_type(const Op& op, OutputTypes& out) { same_type(op, out); }
 
 void concat_type(const Op& op, OutputTypes& out) {
@@ -126,8 +124,6 @@ void tile_type(const Op& op, OutputTypes& out) {
   out.add(op[0].dtype(), shape);
 }
 
-Value simpler_tile(const Op& op) { return if_same_shape(op); }
-
 void pad_type(const Op& op, OutputTypes& out) {
   const Ints amounts = per_axis(op, "pad", 2);
   const std::string_view mode = op.text("mode");
@@ -143,8 +139,6 @@ void pad_type(const Op& op, OutputTypes& out) {
   }
   out.add(op[0].dtype(), shape);
 }
-
-Value simpler_pad(const Op& op) { return if_same_shape(op); }
 
 void gather_type(const Op& op, OutputTypes& out) {
   check_indices(op);

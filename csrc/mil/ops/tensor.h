@@ -20,10 +20,8 @@ void scatter_type(const Op& op, OutputTypes& out);
 void scatter_along_axis_type(const Op& op, OutputTypes& out);
 Value simpler_reshape(const Op& op);
 Value simpler_transpose(const Op& op);
-Value simpler_slice(const Op& op);
 Value simpler_concat(const Op& op);
-Value simpler_tile(const Op& op);
-Value simpler_pad(const Op& op);
+Value skip_if_same_shape(const Op& op);
 Value simpler_scatter(const Op& op);
 }  // namespace detail
 
@@ -33,17 +31,17 @@ inline constexpr Def<Value(Value x, Ints perm)> transpose{
     "transpose", "x perm", {Domain::any, detail::transpose_type, detail::simpler_transpose}};
 // For every axis: 0 <= begin <= end <= size, and stride >= 1.
 inline constexpr Def<Value(Value x, Ints begin, Ints end, Ints stride)> slice_by_index{
-    "slice_by_index", "x begin end stride", {Domain::any, detail::slice_type, detail::simpler_slice}};
+    "slice_by_index", "x begin end stride", {Domain::any, detail::slice_type, detail::skip_if_same_shape}};
 inline constexpr Def<Value(Value x, Axes axes)> reverse{
     "reverse", "x axes", {Domain::any, detail::reverse_type}};
 inline constexpr Def<Value(Values values, Axis axis)> concat{
     "concat", "values axis", {Domain::any, detail::concat_type, detail::simpler_concat}};
 inline constexpr Def<Value(Value x, Ints reps)> tile{
-    "tile", "x reps", {Domain::any, detail::tile_type, detail::simpler_tile}};
+    "tile", "x reps", {Domain::any, detail::tile_type, detail::skip_if_same_shape}};
 // `pad` is before and after for each axis in turn, none negative. Modes: "constant", "reflect" (by less
 // than the size) and "replicate". Any type and any axis may be padded until the program is legalised.
 inline constexpr Def<Value(Value x, Ints pad, std::string_view mode, double constant_val)> pad{
-    "pad", "x pad mode constant_val", {Domain::any, detail::pad_type, detail::simpler_pad}};
+    "pad", "x pad mode constant_val", {Domain::any, detail::pad_type, detail::skip_if_same_shape}};
 
 // Indices are int32 or int64. Until the program is legalised a negative one counts from the end.
 // One that is out of range is an error.

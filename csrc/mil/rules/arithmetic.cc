@@ -41,7 +41,7 @@ Value broadcast_last(const Op& op) {
   return broadcast_to(emit_like(op, small)[0], op.output().shape());
 }
 
-// (product + b) * s as product * s + b * s, which is the order in which a kernel can apply both.
+// (product + b) * s as product * s + b * s, which is the order in which an epilogue applies both.
 Value scale_before_bias(const Op& op) {
   return either_order(op, [](Value biased, Value scale) {
     const Op* sum = scale.constant() && biased.dtype() == DType::fp32 ? biased.from(add) : nullptr;

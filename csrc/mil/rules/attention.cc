@@ -11,8 +11,8 @@ namespace coreml_ep::mil {
 namespace {
 
 // A fill this low hides any ordinary score when it is added, so the kernel need discard only extreme ones.
-constexpr double kDrownsScores = -1e30;
-constexpr double kLeastLateFactor = 1e-3;  // that may follow such a fill
+constexpr double kHidingFill = -1e30;
+constexpr double kLeastLateFactor = 1e-3;  // a smaller factor after such a fill would stop it hiding
 constexpr int kMaxSteps = 6;               // between the product and the softmax
 
 Shape leading(Value v) { return v.shape().first(v.rank() - 2); }
@@ -53,7 +53,7 @@ SmallVector<const Op*, 8> steps_to(Value v, int depth = kMaxSteps) {
   if (op->is(reshape) && same_matrices(v) != v) sources = {(*op)[0]};
   if (const Peeled scaled = peel_factor(v); scaled.rest != v && scaled.number > 0) sources = {scaled.rest};
   for (size_t i = 1; op->is(select) && i <= 2; ++i) {
-    if (number((*op)[3 - i]).value_or(0) <= kDrownsScores) sources = {(*op)[i]};
+    if (number((*op)[3 - i]).value_or(0) <= kHidingFill) sources = {(*op)[i]};
   }
   for (const Value source : sources) {
     if (!op->is(reshape) && source.shape() != v.shape()) continue;
@@ -154,13 +154,13 @@ Value recognise(const Op& op) {
       op.output().shape());
 }
 
-// The right operand is packed on every run, which transposes it for nothing.
+// The right operand is packed on every run, and packing can transpose it at no cost.
 Value transposed_operand(const Op& op) {
   const Op* moved = op[1].from(transpose);
   if (!moved || op.flag("transpose_y")) return {};
   const std::span<const int64_t> perm = moved->param("perm").ints;
   if (perm[perm.size() - 2] != op[1].rank() - 1) return {};
-  return matmul(op[0], move_axis(op[1], -1, -2), op.flag("transpose_x"), true);
+  return matmul(op[0], move_axis(op[1], -1, -2), op.flag("transpose_x"), /*transpose_y=*/true);
 }
 
 const Rules registered{{"attention", &matmul, recognise},

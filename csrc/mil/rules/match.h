@@ -1,4 +1,4 @@
-// Words for looking back from a value at the ops that made it.
+// Helpers for looking back from a value at the ops that made it.
 #pragma once
 
 #include "mil/ops/elementwise.h"

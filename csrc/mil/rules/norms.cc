@@ -55,7 +55,7 @@ Value times_inverse_root(const Op& op) {
   });
 }
 
-// `parameter` in the form that `norm` takes, if it is a constant with one value per normalised element.
+// `parameter` in the shape that `norm` takes, if it is a constant with one value per normalised element.
 Value as_parameter(Value parameter, const Op& norm) {
   const Shape shape = norm[0].shape().from(norm.param("axes").ints[0]);
   if (!parameter.constant() || parameter.rank() > norm[0].rank() || parameter.count() != product(shape))

@@ -3,6 +3,7 @@
 
 #include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
+#include "onnx/choice.h"
 #include "onnx/vocabulary.h"
 
 namespace coreml_ep::onnx {
@@ -58,12 +59,8 @@ Emitter hard_sigmoid(Node& node) {
 }
 
 Emitter gelu(Node& node) {
-  const std::string approximate = node.text("approximate", "none");
-  if (approximate != "none" && approximate != "tanh") {
-    node.refuse("its approximation ", approximate, " is unknown");
-  }
-  const std::string_view mode = approximate == "tanh" ? mil::kGeluTanh : mil::kGeluExact;
-  return [=](Builder&, Inputs in) { return mil::gelu(in[0], mode); };
+  const bool tanh = choice<bool>(node, "approximate", {"none", "tanh"});
+  return [=](Builder&, Inputs in) { return mil::gelu(in[0], tanh ? mil::kGeluTanh : mil::kGeluExact); };
 }
 
 Emitter shrink(Node& node) {
@@ -99,16 +96,16 @@ Value log1p(Value x) {
 // log(softmax(x)) would give -inf wherever a probability underflows. The largest term, exactly 1, is summed
 // apart from the rest, so that a nearly certain class keeps its small logarithm.
 Value log_softmax(Value x, int64_t axis) {
-  const Value wide = mil::cast(x, DType::fp32), shifted = wide - mil::reduce_max(wide, {axis}, true);
+  const auto sum = [=](Value v) { return mil::reduce_sum(v, {axis}, /*keep_dims=*/true); };
+  const Value wide = mil::cast(x, DType::fp32);
+  const Value shifted = wide - mil::reduce_max(wide, {axis}, /*keep_dims=*/true);
   const Value terms = mil::exp(shifted), ones = mil::floor(terms);
-  const Value rest =
-      mil::reduce_sum(terms - ones, {axis}, true) + (mil::reduce_sum(ones, {axis}, true) - 1.0);
-  return mil::cast(shifted - log1p(rest), x.dtype());
+  return mil::cast(shifted - log1p(sum(terms - ones) + (sum(ones) - 1.0)), x.dtype());
 }
 
 Value hardmax(Value x, int64_t axis) {
   const Value positions = mil::along_axis(mil::arange(x.builder(), x.dim(axis)), axis, x.rank());
-  return mil::cast(mil::equal(positions, mil::reduce_argmax(x, axis, true)), x.dtype());
+  return mil::cast(mil::equal(positions, mil::reduce_argmax(x, axis, /*keep_dims=*/true)), x.dtype());
 }
 
 const Operators kOperators{
@@ -132,6 +129,7 @@ const Operators kOperators{
     {"SwiGLU", swiglu},
     {"Swish", with_alpha(1, swish)},
     {"ThresholdedRelu", with_alpha(1, thresholded_relu)},
+    {"com.microsoft.QuickGelu", with_alpha(1.702F, swish)},
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include "mil/ops/linear.h"
 #include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
+#include "onnx/claim.h"
 #include "onnx/ops/quantization.h"
 #include "onnx/ops/window.h"
 
@@ -13,13 +14,6 @@ Value plus(Value x, Value term) { return term ? x + term : x; }
 
 NodeBuilder biased_gelu(std::string_view mode) {
   return [=](Node&) { return [=](Builder&, Inputs in) { return mil::gelu(plus(in[0], in[1]), mode); }; };
-}
-
-Emitter quick_gelu(Node& node) {
-  const float alpha = node.real("alpha", 1.702F);
-  return [=](Builder&, Inputs in) {
-    return alpha == 1 ? mil::silu(in[0]) : in[0] * mil::sigmoid(in[0] * alpha);
-  };
 }
 
 Emitter fused_matmul(Node& node) {
@@ -58,24 +52,18 @@ Emitter fused_conv(Node& node) {
 }
 
 Emitter fused_gemm(Node& node) {
-  const float alpha = node.real("alpha", 1), beta = node.real("beta", 1);
-  const bool transpose_a = node.flag("transA"), transpose_b = node.flag("transB");
   std::vector<float> parameters;
   for (const char* name : {"activation_alpha", "activation_beta"}) {
     if (const auto value = node.find<float>(name)) parameters.push_back(*value);
   }
   node.ignore("activation_gamma");  // only Selu has one, and named_activation refuses that
   const auto activate = named_activation(node, parameters);
-  return [=](Builder&, Inputs in) {
-    const auto times = [](Value x, float factor) { return !x || factor == 1 ? x : x * factor; };
-    const Value product = mil::matmul(in[0], in[1], transpose_a, transpose_b);
-    return activate(plus(times(product, alpha), times(in[2], beta)));
-  };
+  return [=, gemm = builder_of("Gemm")(node)](Builder& b, Inputs in) { return activate(gemm(b, in)[0]); };
 }
 
 Value inverse_root_mean_square(Value x, const Ints& axes, float epsilon) {
   const Value wide = mil::cast(x, DType::fp32);
-  return mil::rsqrt(mil::reduce_mean(wide * wide, axes, true) + epsilon);
+  return mil::rsqrt(mil::reduce_mean(wide * wide, axes, /*keep_dims=*/true) + epsilon);
 }
 
 Emitter simplified_layer_norm(Node& node) {
@@ -94,7 +82,7 @@ Emitter simplified_layer_norm(Node& node) {
   };
 }
 
-// The simplified form does not subtract the mean and has no beta.
+// The simplified variant does not subtract the mean and has no beta.
 NodeBuilder skip_layer_norm(bool simplified) {
   return [=](Node& node) -> Emitter {
     const float epsilon = node.real("epsilon", 1e-12F);
@@ -105,14 +93,14 @@ NodeBuilder skip_layer_norm(bool simplified) {
                                  : mil::layer_norm(sum, in[2], in[3], {-1}, epsilon);
       if (!shows_statistics) return {y, {}, {}, sum};
       const Value wide = mil::cast(sum, DType::fp32);
-      Value mean = mil::reduce_mean(wide, {-1}, true);
+      Value mean = mil::reduce_mean(wide, {-1}, /*keep_dims=*/true);
       if (simplified) mean = full(like(mean, 0), mean.shape());
       return {y, mean, inverse_root_mean_square(wide - mean, {-1}, epsilon), sum};
     };
   };
 }
 
-// Sums the embeddings of words, positions and segments, and counts each entry's tokens. In the quantised form
+// Sums the embeddings of words, positions and segments, and counts each entry's tokens. If `quantized`,
 // the five tables are bytes, and their scales and then their zero points follow the mask.
 NodeBuilder embed_layer_norm(bool quantized) {
   return [=](Node& node) -> Emitter {
@@ -129,9 +117,9 @@ NodeBuilder embed_layer_norm(bool quantized) {
           in[8] && !quantized ? mil::gather(in[3], in[8], 0) : slice(table(3), 0, 0, words.dim(1));
       Value sum = mil::gather(table(2), words, 0) + places;
       if (in[1]) sum = sum + mil::gather(table(4), in[1], 0);
-      const Value lengths =
-          mask ? mil::reduce_sum(mil::cast(mil::equal(mask, like(mask, 1)), DType::int32), {1}, false)
-               : full(b.integer(0, DType::int32), {words.dim(0)});
+      const Value tokens = mask ? mil::cast(mil::equal(mask, like(mask, 1)), DType::int32) : mask;
+      const Value lengths = mask ? mil::reduce_sum(tokens, {1}, /*keep_dims=*/false)
+                                 : full(b.integer(0, DType::int32), {words.dim(0)});
       return {mil::layer_norm(sum, table(5), table(6), {-1}, epsilon), lengths, sum};
     };
   };
@@ -141,15 +129,14 @@ const Operators kOperators{
     {"com.microsoft.Gelu", biased_gelu(mil::kGeluExact)},
     {"com.microsoft.BiasGelu", biased_gelu(mil::kGeluExact)},
     {"com.microsoft.FastGelu", biased_gelu(mil::kGeluTanh)},
-    {"com.microsoft.QuickGelu", quick_gelu},
     {"com.microsoft.FusedMatMul", fused_matmul},
     {"com.microsoft.FusedConv", fused_conv},
     {"com.microsoft.FusedGemm", fused_gemm},
     {"SimplifiedLayerNormalization", simplified_layer_norm},
-    {"com.microsoft.SkipLayerNormalization", skip_layer_norm(false)},
-    {"com.microsoft.SkipSimplifiedLayerNormalization", skip_layer_norm(true)},
-    {"com.microsoft.EmbedLayerNormalization", embed_layer_norm(false)},
-    {"com.microsoft.QEmbedLayerNormalization", embed_layer_norm(true)},
+    {"com.microsoft.SkipLayerNormalization", skip_layer_norm(/*simplified=*/false)},
+    {"com.microsoft.SkipSimplifiedLayerNormalization", skip_layer_norm(/*simplified=*/true)},
+    {"com.microsoft.EmbedLayerNormalization", embed_layer_norm(/*quantized=*/false)},
+    {"com.microsoft.QEmbedLayerNormalization", embed_layer_norm(/*quantized=*/true)},
 };
 
 }  // namespace

@@ -37,10 +37,8 @@ Emitter concat(Node& node) {
   };
 }
 
-Emitter where(Node&) {
-  return [](Builder&, Inputs in) {
-    return quantize(mil::select(in[0], real(in, 1), real(in, 4)), {in[7], in[8]}, in[1].dtype());
-  };
+Value where(Inputs in) {
+  return quantize(mil::select(in[0], real(in, 1), real(in, 4)), {in[7], in[8]}, in[1].dtype());
 }
 
 Emitter softmax(Node& node) {
@@ -64,7 +62,7 @@ const Operators kOperators{
     {"com.microsoft.QLinearMul", quantized("Mul", 2)},
     {"com.microsoft.QLinearSigmoid", quantized("Sigmoid", 1)},
     {"com.microsoft.QLinearSoftmax", softmax},
-    {"com.microsoft.QLinearWhere", where},
+    {"com.microsoft.QLinearWhere", of_inputs(where)},
 };
 
 }  // namespace

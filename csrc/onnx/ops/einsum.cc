@@ -4,7 +4,7 @@
 #include "mil/ops/linear.h"
 #include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
-#include "onnx/vocabulary.h"
+#include "onnx/node.h"
 
 namespace coreml_ep::onnx {
 namespace {
@@ -118,7 +118,7 @@ Operand diagonals(Operand x) {
 
 Operand summed_to(const Operand& x, const Labels& needed) {
   const Labels dropped = those(x.labels, [&](int64_t label) { return !needed.contains(label); });
-  return {mil::reduce_sum(x.value, x.axes_of(dropped), false),
+  return {mil::reduce_sum(x.value, x.axes_of(dropped), /*keep_dims=*/false),
           those(x.labels, [&](int64_t label) { return needed.contains(label); })};
 }
 
@@ -134,7 +134,8 @@ Operand contract(const Operand& x, const Operand& y, const Labels& needed) {
   const bool transposed = !inner.empty() && inner.contains(y.labels.back());
   const Value left = x.grouped({batch, rows, inner});
   const Value right = transposed ? y.grouped({batch, columns, inner}) : y.grouped({batch, inner, columns});
-  const Value product = inner.empty() ? left * right : mil::matmul(left, right, false, transposed);
+  const Value product =
+      inner.empty() ? left * right : mil::matmul(left, right, /*transpose_x=*/false, transposed);
   return {mil::reshape(product, joined({x.sizes_of(batch), x.sizes_of(rows), y.sizes_of(columns)})),
           joined({batch, rows, columns})};
 }

@@ -30,17 +30,11 @@ Value sum_in_fp32(Inputs in) {
   return fold(mil::add, {terms});
 }
 
-Emitter sum(Node&) {
-  return [](Builder&, Inputs in) {
-    return in.size() <= 2 ? fold(mil::add, in) : mil::cast(sum_in_fp32(in), in[0].dtype());
-  };
+Value sum(Inputs in) {
+  return in.size() <= 2 ? fold(mil::add, in) : mil::cast(sum_in_fp32(in), in[0].dtype());
 }
 
-Emitter mean(Node&) {
-  return [](Builder&, Inputs in) {
-    return mil::cast(sum_in_fp32(in) / static_cast<double>(in.size()), in[0].dtype());
-  };
-}
+Value mean(Inputs in) { return mil::cast(sum_in_fp32(in) / static_cast<double>(in.size()), in[0].dtype()); }
 
 Emitter mod(Node& node) { return binary(node.flag("fmod") ? mil::trunc_mod : mil::floor_mod)(node); }
 
@@ -69,7 +63,7 @@ Emitter pow(Node& node) {
   return binary(power)(node);
 }
 
-// log(|x| + sqrt(x² + 1)) cancels near 0 and overflows far from it, so each range has its own form.
+// log(|x| + sqrt(x² + 1)) cancels near 0 and overflows far from it, so each range has its own formula.
 Value asinh(Value x) {
   const Value size = mil::abs(x);
   const Value near = mil::atanh(x * mil::rsqrt(x * x + 1.0));
@@ -89,7 +83,8 @@ Value equal(Value x, Value y) {
 }
 
 Emitter is_inf(Node& node) {
-  const bool negative = node.flag("detect_negative", true), positive = node.flag("detect_positive", true);
+  const bool negative = node.flag("detect_negative", /*otherwise=*/true);
+  const bool positive = node.flag("detect_positive", /*otherwise=*/true);
   return [=](Builder& b, Inputs in) {
     const Value x = in[0];
     if (!negative && !positive) return mil::full(b.scalar(DType::boolean, 0), x.shape());
@@ -132,9 +127,7 @@ Emitter cast_like(Node& node) {
   return [](Builder&, Inputs in) { return mil::cast(in[0], in[1].dtype()); };
 }
 
-Emitter where(Node&) {
-  return [](Builder&, Inputs in) { return mil::select(in[0], in[1], in[2]); };
-}
+Value where(Inputs in) { return mil::select(in[0], in[1], in[2]); }
 
 const Operators kOperators{
     {"Abs", unary(mil::abs)},
@@ -165,7 +158,7 @@ const Operators kOperators{
     {"LessOrEqual", binary(mil::less_equal)},
     {"Log", unary(mil::log)},
     {"Max", variadic(mil::maximum)},
-    {"Mean", mean},
+    {"Mean", of_inputs(mean)},
     {"Min", variadic(mil::minimum)},
     {"Mod", mod},
     {"Mul", binary(mil::mul)},
@@ -180,10 +173,10 @@ const Operators kOperators{
     {"Sinh", unary(mil::sinh)},
     {"Sqrt", unary(mil::sqrt)},
     {"Sub", binary(mil::sub)},
-    {"Sum", sum},
+    {"Sum", of_inputs(sum)},
     {"Tan", unary(mil::tan)},
     {"Tanh", unary(mil::tanh)},
-    {"Where", where},
+    {"Where", of_inputs(where)},
     {"Xor", binary(mil::logical_xor)},
 };
 

@@ -121,7 +121,7 @@ Emitter eye_like(Node& node) {
 }
 
 Emitter trilu(Node& node) {
-  const bool upper = node.flag("upper", true);
+  const bool upper = node.flag("upper", /*otherwise=*/true);
   return [=](Builder& b, Inputs in) {
     const Value x = in[0], k = in[1] ? mil::reshape(in[1], {}) : b.integer(0);
     if (x.rank() < 2) fail("the input needs two axes or more, but its shape is ", x.shape());

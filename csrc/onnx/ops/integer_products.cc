@@ -4,6 +4,7 @@
 #include "mil/ops/tensor.h"
 #include "onnx/ops/quantization.h"
 #include "onnx/ops/window.h"
+#include "onnx/vocabulary.h"
 
 namespace coreml_ep::onnx {
 namespace {
@@ -40,31 +41,24 @@ Value requantize(Value sums, Value scale, Value output_scale, Value zero_point) 
   return quantize(steps, {like(steps, 1), zero_point}, zero_point.dtype());
 }
 
-Emitter matmul_integer(Node&) {
-  return [](Builder&, Inputs in) {
-    return multiply(in[0], in[1], in[2], in[3], [](Value sums) { return sums; });
-  };
+Value matmul_integer(Inputs in) {
+  return multiply(in[0], in[1], in[2], in[3], [](Value sums) { return sums; });
 }
 
-Emitter qlinear_matmul(Node&) {
-  return [](Builder&, Inputs in) {
-    return multiply(in[0], in[3], in[2], in[5], [&](Value sums) {
-      return requantize(sums, product_of_scales(in[1], in[4]), in[6], in[7]);
-    });
-  };
+Value qlinear_matmul(Inputs in) {
+  return multiply(in[0], in[3], in[2], in[5], [&](Value sums) {
+    return requantize(sums, product_of_scales(in[1], in[4]), in[6], in[7]);
+  });
 }
 
-Emitter matmul_integer_to_float(Node&) {
-  return
-      [](Builder&, Inputs in) { return multiply_to_float(in[0], in[1], in[2], in[3], in[4], in[5], in[6]); };
+Value matmul_integer_to_float(Inputs in) {
+  return multiply_to_float(in[0], in[1], in[2], in[3], in[4], in[5], in[6]);
 }
 
-Emitter dynamic_quantize_matmul(Node&) {
-  return [](Builder&, Inputs in) {
-    const Values x = in[0].count() > 0 ? mil::dynamic_quantize(in[0])
-                                       : Values{mil::cast(in[0], DType::uint8), like(in[0], 1), Value()};
-    return multiply_to_float(x[0], in[1], x[1], in[2], x[2], in[3], in[4]);
-  };
+Value dynamic_quantize_matmul(Inputs in) {
+  const Values x = in[0].count() > 0 ? mil::dynamic_quantize(in[0])
+                                     : Values{mil::cast(in[0], DType::uint8), like(in[0], 1), Value()};
+  return multiply_to_float(x[0], in[1], x[1], in[2], x[2], in[3], in[4]);
 }
 
 // Without an output scale the result is float.
@@ -115,13 +109,13 @@ Emitter qlinear_conv(Node& node) {
 }
 
 const Operators kOperators{
-    {"MatMulInteger", matmul_integer},
-    {"QLinearMatMul", qlinear_matmul},
+    {"MatMulInteger", of_inputs(matmul_integer)},
+    {"QLinearMatMul", of_inputs(qlinear_matmul)},
     {"ConvInteger", conv_integer},
     {"QLinearConv", qlinear_conv},
     {"com.microsoft.QGemm", qgemm},
-    {"com.microsoft.MatMulIntegerToFloat", matmul_integer_to_float},
-    {"com.microsoft.DynamicQuantizeMatMul", dynamic_quantize_matmul},
+    {"com.microsoft.MatMulIntegerToFloat", of_inputs(matmul_integer_to_float)},
+    {"com.microsoft.DynamicQuantizeMatMul", of_inputs(dynamic_quantize_matmul)},
 };
 
 }  // namespace

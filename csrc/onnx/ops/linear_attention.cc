@@ -1,10 +1,11 @@
-// The layers of models that carry a state of fixed size in place of a key-value cache.
+// The layers of models that carry a state of fixed size in place of a KV cache.
 #include <cmath>
 
 #include "mil/ops/convolution.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/tensor.h"
+#include "onnx/choice.h"
 #include "onnx/ops/attention.h"
 
 namespace coreml_ep::onnx {
@@ -43,11 +44,10 @@ Emitter linear_attention(Node& node) {
       const auto column = [&](Value x) { return mil::transpose(row(x), {0, 1, 3, 2}); };
       if (gated) state = state * column(decay);
       Value written = row(value);
-      if (delta) written = row(beta) * (written - mil::matmul(row(key), state, false, false));
+      if (delta) written = row(beta) * (written - mil::dot(row(key), state));
       state = state + column(key) * written;
       const Value readers = mil::reshape(row(query), {batch, groups, heads / groups, size});
-      outputs.push_back(
-          mil::reshape(mil::matmul(readers, state, false, false), {batch, 1, heads * value.dim(3)}));
+      outputs.push_back(mil::reshape(mil::dot(readers, state), {batch, 1, heads * value.dim(3)}));
     }
     const Value y = mil::concat(outputs, 1) * (scale != 0 ? scale : 1 / std::sqrt(static_cast<double>(size)));
     return {mil::cast(y, in[0].dtype()), mil::cast(state, (in[3] ? in[3] : in[0]).dtype())};
@@ -55,9 +55,7 @@ Emitter linear_attention(Node& node) {
 }
 
 Emitter causal_conv_with_state(Node& node) {
-  const std::string activation = node.text("activation", "none");
-  const bool silu = activation == "silu" || activation == "swish";
-  if (!silu && activation != "none") node.refuse("its activation ", activation, " is unknown");
+  const bool silu = choice<bool>(node, "activation", {"none", "silu|swish"});
   return [=](Builder&, Inputs in) -> Outputs {
     const Value x = in[0], weight = in[1];
     expect_rank(x, 3, "the input");

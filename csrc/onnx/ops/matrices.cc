@@ -14,7 +14,7 @@ Value scaled(Value x, float factor) { return factor == 1 ? x : x * factor; }
 Emitter gemm(Node& node) {
   const float alpha = node.real("alpha", 1), beta = node.real("beta", 1);
   const bool transpose_a = node.flag("transA"), transpose_b = node.flag("transB");
-  node.ignore("broadcast");  // before opset 7 it allowed what is now always allowed
+  node.ignore("broadcast");  // before opset 7 it allowed what later opsets always allow
   if (!mil::is_float(node.input_type(0)) && (alpha != std::trunc(alpha) || beta != std::trunc(beta))) {
     node.refuse("it scales integers by a fraction");
   }
@@ -41,7 +41,7 @@ Value determinant(Value x) {
   Value rest = mil::reshape(mil::cast(x, DType::fp32), {mil::product(batch), x.dim(-1), x.dim(-1)});
   Value result = mil::full(mil::like(rest, 1), {rest.dim(0), 1, 1});
   for (int64_t size = x.dim(-1); size > 0; --size) {
-    const Value chosen = mil::reduce_argmax(mil::abs(mil::slice(rest, 2, 0, 1)), 1, true);
+    const Value chosen = mil::reduce_argmax(mil::abs(mil::slice(rest, 2, 0, 1)), 1, /*keep_dims=*/true);
     const Value pivot_row = mil::gather_along_axis(rest, mil::tile(chosen, {1, 1, size}), 1);
     const Value pivot = mil::slice(pivot_row, 2, 0, 1);
     result = result * mil::select(mil::equal(chosen, mil::like(chosen, 0)), pivot, -pivot);

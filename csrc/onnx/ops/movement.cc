@@ -1,5 +1,6 @@
 // Operators that cut, join, repeat and reorder tensors in ways that are known when the program is built.
 #include "mil/ops/tensor.h"
+#include "onnx/choice.h"
 #include "onnx/vocabulary.h"
 
 namespace coreml_ep::onnx {
@@ -111,20 +112,18 @@ Emitter split(Node& node) {
 }
 
 Emitter tile(Node& node) {
-  if (node.opset() < 6) node.refuse("its form before opset 6 is not supported");
+  if (node.opset() < 6) node.refuse("its version before opset 6 is not supported");
   node.needs_value(1);
   return [](Builder&, Inputs in) { return mil::tile(in[0], in[1].ints()); };
 }
 
 struct Blocks {
-  explicit Blocks(Node& node) : size(node.require<int64_t>("blocksize")) {
-    const std::string mode = node.text("mode", "DCR");
-    if (mode != "DCR" && mode != "CRD") node.refuse("its mode ", mode, " is unknown");
+  explicit Blocks(Node& node)
+      : size(node.require<int64_t>("blocksize")), channels_first(choice<bool>(node, "mode", {"DCR", "CRD"})) {
     if (size < 1 || size > INT32_MAX) node.refuse("its block size is ", size);
-    channels_first = mode == "CRD";
   }
 
-  // Takes the depth form, split as [N, C, b, b, H, W] or [N, b, b, C, H, W], to [N, C, H, b, W, b].
+  // Takes the deep tensor, split as [N, C, b, b, H, W] or [N, b, b, C, H, W], to [N, C, H, b, W, b].
   Ints to_space() const { return channels_first ? Ints{0, 1, 4, 2, 5, 3} : Ints{0, 3, 4, 1, 5, 2}; }
 
   int64_t size;

@@ -15,8 +15,8 @@ struct Moments {
 };
 
 Moments moments(Value x, const Ints& axes) {
-  const Value mean = mil::reduce_mean(wide(x), axes, true), centred = wide(x) - mean;
-  return {mean, mil::reduce_mean(centred * centred, axes, true)};
+  const Value mean = mil::reduce_mean(wide(x), axes, /*keep_dims=*/true), centred = wide(x) - mean;
+  return {mean, mil::reduce_mean(centred * centred, axes, /*keep_dims=*/true)};
 }
 
 // A parameter with one value for each index of axis 1, in x's type and shaped to broadcast to it.
@@ -39,7 +39,7 @@ Emitter batch_normalization(Node& node) {
   const double epsilon = node.real("epsilon", 1e-5F), momentum = node.real("momentum", 0.9F);
   const bool training = node.flag("training_mode");
   node.ignore("spatial");  // the parameters' shapes tell
-  if (!training && node.output_count() > 1) node.refuse("it trains, in the form from before opset 14");
+  if (!training && node.output_count() > 1) node.refuse("it trains, in the way of opsets before 14");
   return [=](Builder&, Inputs in) {
     const Value x = in[0];
     Moments m{wide(in[3]), wide(in[4])};
@@ -82,7 +82,7 @@ Emitter group_normalization(Node& node) {
   };
 }
 
-// A scale or bias in the form that MIL's norms take, or null if it varies along an axis before `axis`.
+// A scale or bias in the shape that MIL's norms take, or null if it varies along an axis before `axis`.
 Value over_last_axes(Value parameter, Value x, int64_t axis) {
   if (!parameter) return {};
   if (mil::broadcast(parameter.shape(), x.shape()) != x.shape()) {
@@ -127,7 +127,8 @@ Emitter lp_normalization(Node& node) {
   const int64_t axis = node.integer("axis", -1), p = node.integer("p", 2);
   if (p != 1 && p != 2) node.refuse("its p is neither 1 nor 2");
   return [=](Builder&, Inputs in) {
-    const Value x = wide(in[0]), sum = mil::reduce_sum(p == 1 ? mil::abs(x) : x * x, {axis}, true);
+    const Value x = wide(in[0]),
+                sum = mil::reduce_sum(p == 1 ? mil::abs(x) : x * x, {axis}, /*keep_dims=*/true);
     const Value norm = p == 1 ? sum : mil::sqrt(sum);
     // A vector of zeros stays as it is.
     return mil::cast(x / mil::select(mil::equal(norm, mil::like(x, 0)), mil::like(x, 1), norm),
@@ -138,7 +139,7 @@ Emitter lp_normalization(Node& node) {
 Emitter mean_variance_normalization(Node& node) {
   const Ints given_axes =
       node.find<Ints>("axes").value_or(node.flag("across_channels") ? Ints{0, 1, 2, 3} : Ints{0, 2, 3});
-  const bool scales = node.flag("normalize_variance", true);  // both flags are from before opset 9
+  const bool scales = node.flag("normalize_variance", /*otherwise=*/true);  // both are before opset 9
   const auto epsilon = node.find<float>("epsilon");
   return [=](Builder&, Inputs in) {
     // The default axes are an image's. As in ONNX Runtime, those that the input lacks are skipped.
@@ -169,7 +170,8 @@ Emitter local_response_normalization(Node& node) {
     const Value x = wide(in[0]);
     const Value squares =
         mil::reshape(x * x, {x.dim(0), 1, x.dim(1), mil::product(spatial_sizes(x.shape()))});
-    const Value mean = mil::avg_pool(squares, {size, 1}, {1, 1}, {(size - 1) / 2, size / 2, 0, 0}, false);
+    const Value mean = mil::avg_pool(squares, {size, 1}, {1, 1}, {(size - 1) / 2, size / 2, 0, 0},
+                                     /*exclude_padding_from_average=*/false);
     const Value base = mil::reshape(mean, x.shape()) * alpha + bias;
     // Nearly every model has this exponent, and two roots cost far less than a power.
     const Value factor =

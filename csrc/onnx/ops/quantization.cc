@@ -77,7 +77,7 @@ Quantization read_attributes(Node& node) {
 }
 
 Emitter quantize_linear(Node& node) {
-  const Quantization form = read_attributes(node);
+  const Quantization how = read_attributes(node);
   const DType dtype = node.output_type(0);
   if (mil::bits_of(dtype) != 8 && mil::bits_of(dtype) != 16) node.refuse("it computes ", dtype, " values");
   node.ignore("output_dtype");
@@ -85,16 +85,16 @@ Emitter quantize_linear(Node& node) {
   const int64_t precision = node.integer("precision", 0);
   if (precision != 0 && node.dtype_of(precision) != DType::fp32) node.refuse("it divides in low precision");
   return
-      [=](Builder&, Inputs in) { return quantize(in[0], {in[1], in[2], form.axis, form.block_size}, dtype); };
+      [=](Builder&, Inputs in) { return quantize(in[0], {in[1], in[2], how.axis, how.block_size}, dtype); };
 }
 
 Emitter dequantize_linear(Node& node) {
-  const Quantization form = read_attributes(node);
+  const Quantization how = read_attributes(node);
   const DType dtype = node.output_type(0);
   node.ignore("output_dtype");
   return [=](Builder&, Inputs in) {
     const Value scale = in[1].dtype() == dtype ? in[1] : mil::cast(in[1], DType::fp32);
-    return mil::cast(dequantize(in[0], {scale, in[2], form.axis, form.block_size}), dtype);
+    return mil::cast(dequantize(in[0], {scale, in[2], how.axis, how.block_size}), dtype);
   };
 }
 

@@ -50,12 +50,13 @@ Emitter multinomial(Node& node) {
       fail("the logits must be [batch, classes], not ", in[0].shape());
     const int64_t classes = in[0].dim(1);
     const Value probabilities = mil::softmax(mil::cast(in[0], DType::fp32), 1);
-    const Value bounds = mil::unsqueeze(mil::cumsum(probabilities, 1, false, false), 1);
+    const Value sums = mil::cumsum(probabilities, 1, /*exclusive=*/false, /*reverse=*/false);
+    const Value bounds = mil::unsqueeze(sums, 1);
     // The total is 1 only nearly.
     const Value draws =
         b.noise({in[0].dim(0), samples, 1}, noise) * mil::slice(bounds, 2, classes - 1, classes);
     const Value passed = mil::less_equal(mil::slice(bounds, 2, 0, classes - 1), draws);
-    return mil::cast(mil::reduce_sum(mil::cast(passed, DType::int32), {2}, false), type);
+    return mil::cast(mil::reduce_sum(mil::cast(passed, DType::int32), {2}, /*keep_dims=*/false), type);
   };
 }
 
@@ -67,7 +68,7 @@ bool may_train(const Node& node) {
 
 Emitter dropout(Node& node) {
   node.ignore("ratio");  // it is an attribute only in opsets that cannot train
-  if (!node.flag("is_test", true)) node.refuse("it trains, in an opset before 7");
+  if (!node.flag("is_test", /*otherwise=*/true)) node.refuse("it trains, in an opset before 7");
   const auto seed = node.find<int64_t>("seed");
   node.needs_value(2);
   if (may_train(node)) node.draws_noise();

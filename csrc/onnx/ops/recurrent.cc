@@ -1,5 +1,5 @@
-// LSTM, GRU and RNN. An LSTM or GRU with constant weights and the usual activations is one op. The other
-// forms are written out step by step, each direction running forward, over a reversed input if need be.
+// LSTM, GRU and RNN. An LSTM or GRU with constant weights and the usual activations is one op. Other
+// layers are written out step by step, each direction running forward, over a reversed input if need be.
 #include "mil/ops/recurrent.h"
 
 #include <cctype>
@@ -176,7 +176,7 @@ void hold_cell_in_padding(Layer& l, Value live) {
 // These two run one direction forward. They give its states [T, B, H], and leave the last cell in `l`.
 Value run_padded(Layer& l, const Cell& cell, Value live) {
   if (l.c) hold_cell_in_padding(l, live);
-  const Values out = run_whole(l.map([](Value v) { return mil::unsqueeze(v, 0); }), cell, false);
+  const Values out = run_whole(l.map([](Value v) { return mil::unsqueeze(v, 0); }), cell, /*reverse=*/false);
   if (l.c) l.c = mil::squeeze(out[2], 0);
   return mil::squeeze(out[0], 1);
 }
@@ -195,7 +195,7 @@ Value run_stepwise(Layer& l, const Cell& cell, Value live, const Activation* act
   return mil::unroll(l.x, l.weight, l.bias, l.h, [&](int64_t t, Value input, Value h) {
     if (cell.kind == Kind::gru)
       return mil::gru_step(input, h, l.recurrence, l.memory_bias, cell.variant, activate);
-    const Value sums = input + mil::matmul(h, l.recurrence, false, true);
+    const Value sums = input + mil::matmul(h, l.recurrence, /*transpose_x=*/false, /*transpose_y=*/true);
     if (cell.kind == Kind::rnn) return activate(0, sums);
     // The gates are input, output, forget, cell.
     const auto gate = [&](int64_t i, Value c) {

@@ -7,6 +7,7 @@
 #include "mil/ops/tensor.h"
 #include "onnx/choice.h"
 #include "onnx/ops/window.h"
+#include "onnx/vocabulary.h"
 
 namespace coreml_ep::onnx {
 namespace {
@@ -29,9 +30,9 @@ Value merge_first_axes(Value x) {
   return mil::reshape(x, shape);
 }
 
-Value cubic_weight(Value distance) {
+// Of a tap at the distance d.
+Value cubic_weight(Value d) {
   constexpr double kA = -0.75;
-  const Value d = distance;
   return mil::select(mil::less(d, mil::like(d, 1)), (d * (kA + 2) - (kA + 3)) * d * d + 1,
                      (((d - 5) * d + 8) * d - 4) * kA);
 }
@@ -104,7 +105,7 @@ Emitter grid_sample(Node& node) {
   const auto edge = choice<Edge>(node, "padding_mode", {"zeros", "border", "reflection"});
   const bool aligned = node.flag("align_corners");
   return [=](Builder& b, Inputs in) {
-    const Value x = mil::is_float(in[0].dtype()) ? in[0] : mil::cast(in[0], DType::fp32);
+    const Value x = as_float(in[0]);
     const int64_t axes = x.rank() - 2, batch = x.dim(0);
     if (axes < 1 || in[1].rank() != x.rank() || in[1].dim(0) != batch || in[1].dim(-1) != axes) {
       fail("the grid ", in[1].type(), " does not suit ", x.type());
@@ -148,7 +149,7 @@ Emitter affine_grid(Node& node) {
     Shape shape = sizes;
     shape.insert(0, size[0]);
     shape.push_back(axes);
-    return mil::reshape(mil::matmul(points, theta, false, true), shape);
+    return mil::reshape(mil::matmul(points, theta, /*transpose_x=*/false, /*transpose_y=*/true), shape);
   };
 }
 
@@ -205,11 +206,12 @@ Emitter roi_align(Node& node) {
     // ONNX takes the maximum of the weighted corners, not of the interpolated samples.
     const Shape terms{taps.index.dim(0), count * mil::product(settings.bins), x.dim(1)};
     const Value corners = sample(x, {mil::unsqueeze(taps.index, 0), mil::unsqueeze(taps.weight, 0)});
-    return to_planes(mil::reduce_max(mil::reshape(corners, terms), {0}, false), count, settings.bins);
+    return to_planes(mil::reduce_max(mil::reshape(corners, terms), {0}, /*keep_dims=*/false), count,
+                     settings.bins);
   };
 }
 
-// Gathers the shifted patches, then multiplies them by the weight.
+// im2col at the shifted positions, and then a product with the weight.
 Emitter deform_conv(Node& node) {
   const ConvAttributes attributes(node);
   const int64_t offset_groups = node.integer("offset_group", 1);
@@ -243,8 +245,8 @@ Emitter deform_conv(Node& node) {
     grouped[1] = channels / offset_groups;
     const Value patches = to_planes(sample(mil::reshape(x, grouped), taps), images, {patch, pixels});
     const int64_t depth = weight.dim(1) * patch;
-    const Value y = mil::matmul(mil::reshape(weight, {groups, filters / groups, depth}),
-                                mil::reshape(patches, {x.dim(0), groups, depth, pixels}), false, false);
+    const Value y = mil::dot(mil::reshape(weight, {groups, filters / groups, depth}),
+                             mil::reshape(patches, {x.dim(0), groups, depth, pixels}));
     Shape shape{x.dim(0), filters};
     shape.append(sizes);
     return in[3] ? mil::reshape(y, shape) + mil::along_axis(in[3], 1, x.rank()) : mil::reshape(y, shape);

@@ -11,7 +11,7 @@ namespace {
 
 // a - b cos(t) + c cos(2t), over one turn.
 Emitter cosine_window(Node& node, double a, double b, double c) {
-  const bool periodic = node.flag("periodic", true);
+  const bool periodic = node.flag("periodic", /*otherwise=*/true);
   const DType dtype = node.dtype_of(node.integer("output_datatype", 1));
   node.needs_value(0);
   return [=](Builder& builder, Inputs in) {

@@ -13,12 +13,12 @@ struct PairDot : WholeWords {
 };
 
 void convert(const float* from, std::byte* to, int64_t count) {
-  constexpr hn::Rebind<uint16_t, Floats> kNarrow;
+  constexpr hn::Rebind<uint16_t, Floats> kHalves;
   for_vectors(count, [&](int64_t i, int64_t n) COREML_EP_INLINE {
-    hn::Vec<decltype(kNarrow)> narrow;
-    asm("vcvtneps2bf16 %1, %0" : "=v"(narrow.raw) : "v"(load(from + i, n).raw));
+    hn::Vec<decltype(kHalves)> halves;
+    asm("vcvtneps2bf16 %1, %0" : "=v"(halves.raw) : "v"(load(from + i, n).raw));
     auto* out = reinterpret_cast<uint16_t*>(to) + i;
-    n >= kLanes ? hn::StoreU(narrow, kNarrow, out) : hn::StoreN(narrow, kNarrow, out, n);
+    n >= kLanes ? hn::StoreU(halves, kHalves, out) : hn::StoreN(halves, kHalves, out, n);
   });
 }
 

@@ -6,7 +6,7 @@
 namespace coreml_ep::cpu {
 namespace {
 
-struct NativeDot : WholeWords {
+struct HardwareDot : WholeWords {
   // x is uint8 on x86 and int8 on Arm, and y is int8.
   static HWY_INLINE Words add(Words sum, Words x, Words y) {
 #if defined(__AVXVNNI__) && !defined(__AVX512VNNI__)
@@ -26,8 +26,8 @@ struct NativeDot : WholeWords {
 
 template <>
 const DotKernels& table_for<DotKernels, kIsa>() {
-  static constexpr DotKernels kTable{{sum_panel<NativeDot>, NativeDot::kRows, !HWY_ARCH_X86},
-                                     blockwise_panel<RoundedRows<NativeDot>>};
+  static constexpr DotKernels kTable{{sum_panel<HardwareDot>, HardwareDot::kRows, !HWY_ARCH_X86},
+                                     blockwise_panel<RoundedRows<HardwareDot>>};
   return kTable;
 }
 

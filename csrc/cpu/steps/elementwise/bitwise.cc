@@ -1,4 +1,4 @@
-// The kernel for bitwise_and. Bits do not care about the element type, so it works on bytes.
+// The step for bitwise_and. Bits do not care about the element type, so it works on bytes.
 #include "mil/ops/bitwise.h"
 
 #include "cpu/step.h"

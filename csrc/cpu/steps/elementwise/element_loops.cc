@@ -1,12 +1,12 @@
 #include "cpu/steps/elementwise/element_loops.h"
 
 #include <cmath>
-#include <cstring>
 #include <limits>
 
 #include "cpu/machine/isa.h"
 #include "cpu/steps/elementwise/activation.h"
 #include "cpu/steps/elementwise/quantization.h"
+#include "cpu/steps/tensor/strided.h"
 #include "mil/integer_types.h"
 #include "mil/ops/elementwise.h"
 
@@ -207,16 +207,7 @@ Run scalar_loop(const Op& op) {
   if (op.is(mil::sinh)) return on_floats([](float x) { return std::sinh(x); });
   if (op.is(mil::tan)) return on_floats([](float x) { return std::tan(x); });
   if (!op.is(mil::select)) fail("the CPU back end has no loop for ", op.def->name);
-  switch (size_of(op.output().dtype())) {
-    case 8:
-      return choose<uint64_t>;
-    case 4:
-      return choose<uint32_t>;
-    case 2:
-      return choose<uint16_t>;
-    default:
-      return choose<uint8_t>;
-  }
+  return with_word_type(size_of(op.output().dtype()), []<class T>(T) -> Run { return choose<T>; });
 }
 
 std::optional<Arithmetic> arithmetic_of(const Op& op) {

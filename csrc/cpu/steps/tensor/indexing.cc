@@ -2,7 +2,7 @@
 // checked as it is used.
 #include <cstring>
 
-#include "cpu/step.h"
+#include "cpu/steps/tensor/strided.h"
 #include "mil/ops/tensor.h"
 
 namespace coreml_ep::cpu {
@@ -95,10 +95,7 @@ void gather_elements(const Layout& layout, const Call& call, int64_t begin, int6
 
 Step gather_along_axis(const Op& op) {
   const Layout layout(op, op.output());
-  const RangeLoop loop = layout.element == 1   ? gather_elements<uint8_t>
-                         : layout.element == 2 ? gather_elements<uint16_t>
-                         : layout.element == 4 ? gather_elements<uint32_t>
-                                               : gather_elements<uint64_t>;
+  const RangeLoop loop = with_word_type(layout.element, []<class T>(T) { return gather_elements<T>; });
   return {[=](const Call& call) {
     call.threads.for_ranges(layout.data.outer * layout.count, 8 * layout.data.inner,
                             [&](int64_t begin, int64_t end) { loop(layout, call, begin, end); });
@@ -134,10 +131,7 @@ Merge arithmetic_merge(std::string_view mode) {
 }
 
 Merge merge_for(std::string_view mode, DType dtype) {
-  if (mode == "update") {
-    const size_t bytes = mil::size_of(dtype);
-    return bytes == 1 ? replace<1> : bytes == 2 ? replace<2> : bytes == 4 ? replace<4> : replace<8>;
-  }
+  if (mode == "update") return with_word_type(size_of(dtype), []<class T>(T) { return replace<sizeof(T)>; });
   if (dtype == DType::fp32) return arithmetic_merge<float, float>(mode);
   if (dtype == DType::int32) return arithmetic_merge<int32_t, uint32_t>(mode);
   if (dtype == DType::int64) return arithmetic_merge<int64_t, uint64_t>(mode);

@@ -1,4 +1,4 @@
-// Kernels for the ops that rearrange elements. Each is a view or a few strided copies.
+// Steps for the ops that rearrange elements. Each is a view or a few strided copies.
 #include <bit>
 #include <cstring>
 

@@ -1,8 +1,8 @@
-// Kernels that walk along one axis in order: running sums, and the position of an extreme.
+// Steps that walk along one axis in order: running sums, and the position of an extreme.
 // A tensor is seen as [outer, size, inner], and a lane is one line of it along the axis.
 #include "cpu/kernels/reduction.h"
 #include "cpu/machine/isa.h"
-#include "cpu/step.h"
+#include "cpu/steps/tensor/strided.h"
 #include "mil/ops/reduction.h"
 
 namespace coreml_ep::cpu {
@@ -10,21 +10,8 @@ namespace {
 
 using mil::AxisSplit;
 
-// Adjacent lanes walk together, so that memory is read in runs and their state stays in the first cache.
+// Adjacent lanes walk together, so that memory is read in runs and their state stays in the L1 cache.
 constexpr int64_t kLanes = 256;
-
-// Calls walk(outer, first lane, lanes) for every group of adjacent lanes.
-template <class Walk>
-void for_lane_groups(const Call& call, const AxisSplit& split, const Walk& walk) {
-  const int64_t groups = mil::ceil_div(split.inner, kLanes);
-  const int64_t cost = 4 * split.size * std::min(split.inner, kLanes);
-  call.threads.for_ranges(split.outer * groups, cost, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t first = i % groups * kLanes;
-      walk(i / groups, first, std::min(kLanes, split.inner - first));
-    }
-  });
-}
 
 AxisSplit split_of(const Op& op) { return mil::split_at(op[0].shape(), op.integer("axis")); }
 
@@ -51,7 +38,7 @@ Step cumsum_of(const Op& op) {
   const AxisSplit split = split_of(op);
   const bool exclusive = op.flag("exclusive"), reverse = op.flag("reverse");
   return {[=](const Call& call) {
-    for_lane_groups(call, split, [&](int64_t outer, int64_t first, int64_t lanes) {
+    for_columns<kLanes>(call.threads, split, /*cost=*/4, [&](int64_t outer, int64_t first, int64_t lanes) {
       const int64_t start = (outer * split.size + (reverse ? split.size - 1 : 0)) * split.inner + first;
       running_sum(call.in<T>(0) + start, call.out<T>() + start, split.size,
                   reverse ? -split.inner : split.inner, lanes, exclusive);
@@ -102,7 +89,7 @@ Step arg_extreme_of(const Op& op) {
     }};
   }
   return {[=](const Call& call) {
-    for_lane_groups(call, split, [&](int64_t outer, int64_t first, int64_t lanes) {
+    for_columns<kLanes>(call.threads, split, /*cost=*/4, [&](int64_t outer, int64_t first, int64_t lanes) {
       const T* x = call.in<T>(0) + outer * split.size * split.inner + first;
       int32_t* out = call.out<int32_t>() + outer * split.inner + first;
       if (split.inner == 1) {

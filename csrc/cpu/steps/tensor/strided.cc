@@ -70,16 +70,7 @@ void copy_matrix(size_t element_size, int64_t rows, int64_t columns, Matrix<cons
   }
   if (element_size <= 4 && to.step == 1 && from.row_step == 1 && from.step > 1 && rows > 1 && columns > 1)
     return vector.transpose[element_size / 2](from.data, from.step, to.data, to.row_step, columns, rows);
-  switch (element_size) {
-    case 8:
-      return copy_elements<uint64_t>(rows, columns, from, to);
-    case 4:
-      return copy_elements<uint32_t>(rows, columns, from, to);
-    case 2:
-      return copy_elements<uint16_t>(rows, columns, from, to);
-    default:
-      return copy_elements<uint8_t>(rows, columns, from, to);
-  }
+  with_word_type(element_size, [&]<class T>(T) { copy_elements<T>(rows, columns, from, to); });
 }
 
 StridedCopy::StridedCopy(size_t element_size, const Shape& shape, const View& from, const View& to)
@@ -111,16 +102,16 @@ void StridedCopy::run(const void* from, void* to, const Threads& threads) const 
   Ints counts = sizes_;
   counts[last - 1] = mil::ceil_div(rows, height);
   counts[last] = mil::ceil_div(columns, width);
-  threads.for_ranges(mil::product(counts), height * width * (transposes ? 3 : 1) + 64,
-                     [&](int64_t begin, int64_t end) {
-                       Odometer piece(counts, begin);
-                       for (int64_t i = begin; i < end; ++i, piece.advance()) {
-                         Ints at = piece.index();
-                         at[last - 1] *= height;
-                         at[last] *= width;
-                         copy(at, std::min(height, rows - at[last - 1]), std::min(width, columns - at[last]));
-                       }
-                     });
+  const int64_t cost = height * width * (transposes ? 3 : 1) + 64;
+  threads.for_ranges(mil::product(counts), cost, [&](int64_t begin, int64_t end) {
+    Odometer piece(counts, begin);
+    for (int64_t i = begin; i < end; ++i, piece.advance()) {
+      Ints at = piece.index();
+      at[last - 1] *= height;
+      at[last] *= width;
+      copy(at, std::min(height, rows - at[last - 1]), std::min(width, columns - at[last]));
+    }
+  });
 }
 
 }  // namespace coreml_ep::cpu

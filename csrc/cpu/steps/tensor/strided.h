@@ -36,6 +36,28 @@ class Odometer {
   Ints sizes_, index_;
 };
 
+// Calls `visit` with an unsigned integer of 1, 2, 4 or 8 bytes, which moves any element of that size.
+template <class Visit>
+auto with_word_type(size_t bytes, const Visit& visit) {
+  if (bytes == 8) return visit(uint64_t{});
+  if (bytes == 4) return visit(uint32_t{});
+  return bytes == 2 ? visit(uint16_t{}) : visit(uint8_t{});
+}
+
+// Calls body(outer index, first column, columns) on all threads, for groups of kWidth columns of a tensor's
+// inner axes. An element costs about `cost` float additions.
+template <int64_t kWidth, class Body>
+void for_columns(const Threads& threads, const mil::AxisSplit& split, int64_t cost, const Body& body) {
+  const int64_t groups = mil::ceil_div(split.inner, kWidth);
+  const int64_t group_cost = split.size * std::min(split.inner, kWidth) * cost;
+  threads.for_ranges(split.outer * groups, group_cost, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t column = i % groups * kWidth;
+      body(i / groups, column, std::min(kWidth, split.inner - column));
+    }
+  });
+}
+
 template <class Byte>
 struct Matrix {
   Byte* data;
