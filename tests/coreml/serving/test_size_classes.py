@@ -53,7 +53,9 @@ def test_one_program_serves_sizes_that_it_has_never_met(mac, quick_compiles):
     assert (programs(session)[12, 16].runs, programs(session)[12, 16].size_class) == (1, {"x": (16, 16)})
     result = report(session)
     assert "Size class x[16, 16]: 7 runs, 19% of their arithmetic on padding" in str(result)
-    assert json.loads(result.to_json())["partitions"][0]["size_classes"][0]["inputs"] == {"x": [16, 16]}
+    assert json.loads(json.dumps(result.to_dict()))["partitions"][0]["size_classes"][0]["inputs"] == {
+        "x": [16, 16]
+    }
 
 
 def test_a_later_session_finds_the_class_at_its_first_run(mac):
