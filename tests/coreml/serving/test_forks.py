@@ -82,7 +82,7 @@ def test_a_fork_while_coremltools_is_imported_in_the_background(tmp_path, empty_
     assert finish_script(start_script(tmp_path, PROLOGUE + script)) == "1\n"
 
 
-@pytest.mark.parametrize("lock", ["_prefer._wrapping", "_registration._lock"])
+@pytest.mark.parametrize("lock", ["_provider.prefer._wrapping", "_provider.registration._lock"])
 def test_a_fork_while_another_thread_prefers_or_registers(tmp_path, lock):
     script = f"""
         def work():
@@ -102,7 +102,7 @@ def test_a_child_does_not_keep_the_caches_locks(tmp_path, lock, ending):
     script = f"""
         import os, signal, sys, threading, warnings
         from pathlib import Path
-        from onnxruntime_ep_coreml.coreml import storage
+        from onnxruntime_ep_coreml.coreml.cache import storage
 
         warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
         folder, held, go = Path(sys.argv[1]), threading.Event(), threading.Event()

@@ -141,3 +141,16 @@ def test_the_option_is_read_as_people_type_it(typed, canonical):
 def test_a_wrong_option_shows_the_right_forms(typed):
     with pytest.raises(ValueError, match="for SizeClasses.*32,64,128"):
         coreml.provider(size_classes=typed)
+
+
+def test_too_many_independent_sizes_have_no_class(empty_cache):
+    names = [f"x{i}" for i in range(10)]
+    inputs = ", ".join(f"float[n{name}] {name}" for name in names)
+    model = make_model(f"({inputs}) => (y) {{ y = Concat<axis = 0>({', '.join(names)}) }}")
+    session, random = open_session(model, backend="Simulator"), np.random.default_rng(0)
+    assert_placed(session)
+    for _ in range(12):
+        feed = {name: normal(random.integers(2, 99)) for name in names}
+        assert_close(session.run(None, feed)[0], np.concatenate(list(feed.values())))
+    latest = coreml.report(session).partitions[0].shapes[0]
+    assert latest.program.not_padded == "more than 8 sizes vary independently"

@@ -18,6 +18,7 @@ from onnxruntime_ep_coreml.coreml.size_classes.traffic import Sizes, Traffic
 from onnxruntime_ep_coreml.coreml.status import ClassStatus
 
 _MAX_SIZES = 1024  # in a run's list; more are the elements of a table, not lengths
+_MAX_VARIABLES = 8  # with more, runs would seldom share a class
 _MAX_FORMS = 8  # sets of ranks, and of shapes of the inputs that decide a shape
 _MAX_PROGRAMS = 256  # beyond this many, those that are not loaded are forgotten
 # After this many refusals in a row, a shape is tried only when it comes a second time.
@@ -91,7 +92,8 @@ class Classes:
         if len(sizes) > _MAX_SIZES or not all(map(math.isfinite, sizes)):
             return
         with self._lock:
-            if not (form := self._form(signature)):
+            form = self._form(signature)
+            if not form or form.traffic.dimensions > _MAX_VARIABLES:
                 return
             news = form.traffic.observe(sizes)
             if news:
@@ -110,6 +112,8 @@ class Classes:
         if not form or not form.varies or not all(map(math.isfinite, sizes)):
             return None
         try:
+            if form.traffic.dimensions > _MAX_VARIABLES:
+                raise RefusedError(f"more than {_MAX_VARIABLES} sizes vary independently")
             with self._lock:
                 size_class = form.chooser.choose(signature, sizes, form.traffic.variables(sizes))
             if not size_class:

@@ -36,6 +36,11 @@ class Traffic:
         self.points: list[Sizes] = [tuple(point) for point in points]  # none follows from the others
         self._by_order: dict[tuple[int, ...], Variables] = {}
 
+    @property
+    def dimensions(self) -> int:
+        """How many sizes vary independently."""
+        return len(self.points) - 1
+
     def observe(self, sizes: Sizes) -> bool:
         """Returns whether these sizes showed something new."""
         if self.points:
