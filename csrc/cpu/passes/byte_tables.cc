@@ -1,6 +1,5 @@
 // Whatever elementwise ops compute from one quantised tensor and single numbers has at most 256 results.
 // Folding the same ops over all bytes gives them as a table, and one lookup takes the place of the ops.
-#include "cpu/machine/isa.h"
 #include "cpu/passes/passes.h"
 #include "cpu/steps/elementwise/quantization.h"
 #include "mil/ops/elementwise.h"
@@ -45,18 +44,6 @@ Value all_bytes(mil::Builder& b, DType dtype) {
   });
 }
 
-Step look_up_bytes(const Op& op) {
-  const auto run = [count = op[0].count()](const Call& call) {
-    call.threads.for_ranges(count, 1, [&](int64_t begin, int64_t end) {
-      kernels<QuantizationKernels>().look_up(call.in<uint8_t>(1), call.in<uint8_t>(0) + begin,
-                                             call.out<uint8_t>() + begin, end - begin);
-    });
-  };
-  return {.run = run, .overwrite = 1};
-}
-
-const Steps kSteps{{&look_up, look_up_bytes}};
-
 }  // namespace
 
 void tabulate(mil::Program& program, mil::Context& context, const Settings& /*settings*/) {
@@ -90,7 +77,5 @@ void tabulate(mil::Program& program, mil::Context& context, const Settings& /*se
   };
   program = mil::rewrite(program, context, {step});
 }
-
-void look_up_type(const Op& op, mil::OutputTypes& out) { out.add(op[1].dtype(), op[0].shape()); }
 
 }  // namespace coreml_ep::cpu

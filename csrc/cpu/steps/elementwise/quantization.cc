@@ -151,7 +151,18 @@ Step gather_rows(const Op& op) {
   }};
 }
 
-const Steps kSteps{{&mil::quantize, quantize},
+Step look_up_bytes(const Op& op) {
+  const auto run = [count = op[0].count()](const Call& call) {
+    call.threads.for_ranges(count, 1, [&](int64_t begin, int64_t end) {
+      table().look_up(call.in<uint8_t>(1), call.in<uint8_t>(0) + begin, call.out<uint8_t>() + begin,
+                      end - begin);
+    });
+  };
+  return {.run = run, .overwrite = 1};
+}
+
+const Steps kSteps{{&look_up, look_up_bytes},
+                   {&mil::quantize, quantize},
                    {&mil::dequantize, dequantize},
                    {&mil::dynamic_quantize, dynamic_quantize},
                    {&mil::constexpr_affine_dequantize, affine_weight},
@@ -174,6 +185,8 @@ Value transpose_weight(Value matrix) {
   };
   return matrix.builder().generated(type, mil::Key("transposed", matrix.constant()), fill);
 }
+
+void look_up_type(const Op& op, mil::OutputTypes& out) { out.add(op[1].dtype(), op[0].shape()); }
 
 void gather_blockwise_type(const Op& op, mil::OutputTypes& out) {
   Shape shape = op[3].shape();
