@@ -11,7 +11,14 @@ namespace {
 
 const OpFamily family{&matmul, &linear, &attention, &guarded_attention};
 
+// The query heads that share a head of y count as more rows, so that keys and values are not repeated.
+Value grouped_product(Value x, Value y, bool transpose_y) {
+  const Value rows = reshape(x, {x.dim(0), y.dim(1), x.dim(1) / y.dim(1) * x.dim(2), x.dim(3)});
+  const Value product = matmul(rows, y, /*transpose_x=*/false, transpose_y);
+  return reshape(product, {x.dim(0), x.dim(1), x.dim(2), product.dim(3)});
 }
+
+}  // namespace
 
 namespace detail {
 
@@ -56,33 +63,38 @@ void attention_type(const Op& op, OutputTypes& out) {
 }
 
 Values expand_attention(const Op& op) {
-  const Value query = op[0], key = op[1], value = op[2], mask = op[3], keep = op[4];
-  const int64_t batch = query.dim(0), heads = query.dim(1), rows = query.dim(2), groups = key.dim(1),
-                keys = key.dim(2);
-  // The query heads that share a key head count as more rows, so that keys and values are not repeated.
-  const auto by_group = [&](Value x) { return reshape(x, {batch, groups, heads / groups * rows, x.dim(3)}); };
-  // Scaling comes first, because the unscaled product can overflow fp16.
-  const Value scaled = op.real("scale") == 1 ? query : query * op.real("scale");
-  Value scores = reshape(matmul(by_group(scaled), key, false, true), {batch, heads, rows, keys});
-  if (keep && keep.scalar() != 1) scores = select(not_equal(keep, like(keep, 0)), scores, like(scores, 0));
-  if (mask) scores = scores + mask;
-  if (op.flag("causal")) {
-    Builder& b = query.builder();
-    const Value last = reshape(arange(b, rows), {rows, 1}) + static_cast<double>(op.integer("causal_offset"));
-    const Value later = greater(arange(b, keys), last), hidden = like(scores, -INFINITY);
-    scores = keep ? select(later, hidden, scores) : scores + select(later, hidden, like(scores, 0));
-  }
-  Value weights = softmax(scores, -1);
+  const auto offset = op.flag("causal") ? std::optional(op.integer("causal_offset")) : std::nullopt;
+  Value weights =
+      softmax(mask_scores(attention_scores(op[0], op[1], op.real("scale")), op[3], op[4], offset), -1);
   if (op.is(guarded_attention)) weights = select(not_equal(weights, weights), like(weights, 0), weights);
-  return {reshape(matmul(by_group(weights), value, false, false), {batch, heads, rows, value.dim(3)})};
+  return {weigh_values(weights, op[2])};
 }
 
 }  // namespace detail
 
+// Scaling comes first, because the unscaled product can overflow fp16.
+Value attention_scores(Value query, Value key, double scale) {
+  return grouped_product(scale == 1 ? query : query * scale, key, /*transpose_y=*/true);
+}
+
+Value mask_scores(Value scores, Value mask, Value keep, std::optional<int64_t> causal_offset) {
+  if (keep && keep.scalar() != 1) scores = select(not_equal(keep, like(keep, 0)), scores, like(scores, 0));
+  if (mask) scores = scores + mask;
+  if (!causal_offset) return scores;
+  Builder& b = scores.builder();
+  const Value last = unsqueeze(arange(b, scores.dim(2)), 1) + static_cast<double>(*causal_offset);
+  const Value later = greater(arange(b, scores.dim(3)), last), hidden = like(scores, -INFINITY);
+  return keep ? select(later, hidden, scores) : scores + select(later, hidden, like(scores, 0));
+}
+
+Value weigh_values(Value weights, Value value) {
+  return grouped_product(weights, value, /*transpose_y=*/false);
+}
+
 Value dot(Value x, Value y) {
   if (y.rank() == 1) return squeeze(dot(x, unsqueeze(y, 1)), -1);
   if (x.rank() == 1) return squeeze(dot(unsqueeze(x, 0), y), -2);
-  return matmul(x, y, false, false);
+  return matmul(x, y, /*transpose_x=*/false, /*transpose_y=*/false);
 }
 
 }  // namespace coreml_ep::mil

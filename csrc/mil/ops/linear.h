@@ -37,6 +37,11 @@ inline constexpr AttentionDef guarded_attention{
     "query key value mask? keep? scale causal causal_offset",
     {Domain::floats, detail::attention_type, nullptr, detail::expand_attention}};
 
+// Attention written out in three stages, for callers that change or show the scores between them.
+Value attention_scores(Value query, Value key, double scale);
+Value mask_scores(Value scores, Value mask, Value keep, std::optional<int64_t> causal_offset);
+Value weigh_values(Value weights, Value value);
+
 Value dot(Value x, Value y);  // NumPy's matmul, which also takes vectors
 
 }  // namespace coreml_ep::mil

@@ -89,37 +89,30 @@ void Attention::allow_window(Value positions, int64_t before, int64_t after) {
   if (inside) allow(inside);
 }
 
-Attention::Steps Attention::step_by_step() const {
-  const int64_t batch = query.dim(0), heads = query.dim(1), length = query.dim(2), keys = key.dim(2);
-  Attention masks = *this;
-  if (causal_offset) {
-    masks.allow_window(positions_from(query.builder().integer(*causal_offset, DType::int32), length), -1, 0);
-  }
-  // The queries that share a key head form one matrix.
-  const auto times = [&](Value x, Value y, bool transpose) {
-    const Value rows = mil::reshape(x, {batch, y.dim(1), heads / y.dim(1) * length, x.dim(3)});
-    const Value product = mil::matmul(rows, y, false, transpose);
-    return mil::reshape(product, {batch, heads, length, product.dim(3)});
-  };
-  Steps steps;
-  steps.scaled = times(query * scale, key, true);
-  steps.capped = softcap > 0 ? mil::tanh(steps.scaled / softcap) * softcap : steps.scaled;
-  steps.masked = masks.kept ? mil::select(masks.kept, steps.capped, like(query, 0)) : steps.capped;
-  if (masks.bias) steps.masked = steps.masked + masks.bias;
-  Values scores{steps.masked};
-  if (sink) scores.push_back(broadcast_to(along_axis(sink, 1, 4), {batch, heads, length, 1}));
-  steps.weights = slice(mil::softmax(mil::concat(scores, 3), 3), 3, 0, keys);
-  steps.output = times(steps.weights, value, false);
-  return steps;
+bool Attention::is_causal() const { return causal_offset && *causal_offset + 1 < key.dim(2); }
+
+Value Attention::keep() const {
+  if (kept) return with_rank(mil::cast(kept, query.dtype()), 4);
+  return discards && is_causal() ? with_rank(like(query, 1), 4) : Value();
+}
+
+Attention::Stages Attention::written_out() const {
+  Stages stages;
+  stages.scaled = mil::attention_scores(query, key, scale);
+  stages.capped = softcap > 0 ? mil::tanh(stages.scaled / softcap) * softcap : stages.scaled;
+  stages.masked = mil::mask_scores(stages.capped, bias, keep(), is_causal() ? causal_offset : std::nullopt);
+  Values scores{stages.masked};
+  if (sink)
+    scores.push_back(broadcast_to(along_axis(sink, 1, 4), {query.dim(0), query.dim(1), query.dim(2), 1}));
+  stages.weights = slice(mil::softmax(mil::concat(scores, 3), 3), 3, 0, key.dim(2));
+  stages.output = mil::weigh_values(stages.weights, value);
+  return stages;
 }
 
 Value Attention::output() const {
-  if (softcap > 0 || sink || key.count() == 0) return step_by_step().output;
-  const bool causal = causal_offset && *causal_offset + 1 < key.dim(2);
-  Value keep;
-  if (kept || (discards && causal))
-    keep = with_rank(kept ? mil::cast(kept, query.dtype()) : like(query, 1), 4);
-  return mil::attention(query, key, value, bias, keep, scale, causal, causal ? *causal_offset : 0);
+  if (softcap > 0 || sink || key.count() == 0) return written_out().output;
+  return mil::attention(query, key, value, bias, keep(), scale, is_causal(),
+                        is_causal() ? *causal_offset : 0);
 }
 
 namespace {
@@ -186,12 +179,12 @@ Emitter attention(Node& node) {
     const auto or_zero = [&](Value x) { return blind ? mil::select(blind, like(x, 0), x) : x; };
     Value scores;
     if (shows_scores && shown == 3) {
-      scores = or_zero(guarded.step_by_step().weights);
+      scores = or_zero(guarded.written_out().weights);
     } else if (shows_scores) {
-      const Attention::Steps steps = attention.step_by_step();
-      scores = shown == 0 ? steps.scaled : shown == 1 ? steps.capped : steps.masked;
+      const Attention::Stages stages = attention.written_out();
+      scores = shown == 0 ? stages.scaled : shown == 1 ? stages.capped : stages.masked;
     }
-    const Value y = or_zero(shows_scores ? guarded.step_by_step().output : guarded.output());
+    const Value y = or_zero(shows_scores ? guarded.written_out().output : guarded.output());
     return {flat ? merge_heads(y) : y, keys, values, scores};
   };
 }

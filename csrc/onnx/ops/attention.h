@@ -29,13 +29,15 @@ struct Attention {
   // Lets each query see this many keys before and after its position. -1 is no limit.
   void allow_window(Value positions, int64_t before, int64_t after);
   Value key_positions() const;
+  bool is_causal() const;  // whether `causal_offset` hides any key
+  Value keep() const;      // as for mil::attention
 
-  // The scores [B, H, S, T] after each step, and the result.
-  struct Steps {
+  // The scores [B, H, S, T] after each stage, and the result.
+  struct Stages {
     Value scaled, capped, masked, weights, output;
   };
-  Steps step_by_step() const;
-  Value output() const;  // as one op if the form allows
+  Stages written_out() const;
+  Value output() const;  // as one op if there is no soft cap or sink
 
   Value query, key, value;
   double scale;

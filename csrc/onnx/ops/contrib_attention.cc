@@ -127,8 +127,8 @@ Emitter multi_head_attention(Node& node) {
     const Value key = after_past(in[6], parts[1]), value = after_past(in[7], parts[2]);
     const Attention attention = form.attend(parts[0], key, value, in[6] ? in[6].dim(2) : 0, in[4], in[5]);
     if (!shows_scores) return {merge_heads(attention.output()), key, value};
-    const Attention::Steps steps = attention.step_by_step();
-    return {merge_heads(steps.output), key, value, steps.masked};
+    const Attention::Stages stages = attention.written_out();
+    return {merge_heads(stages.output), key, value, stages.masked};
   };
 }
 
