@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnxruntime as ort
+import pytest
 
 import onnxruntime_ep_coreml as coreml
 from harness import assert_close, assert_placed, make_model, open_reference, open_session
@@ -9,11 +10,11 @@ from harness import assert_close, assert_placed, make_model, open_reference, ope
 CAPACITY = 12
 
 
-def decoder(more_outputs="", more_nodes=""):
-    cache = f"float[1,2,{CAPACITY},8]"
-    return make_model(f"""(float[1,S,32] q, float[1,S,16] k, float[1,S,16] v, {cache} pk, {cache} pv,
-            int32[1] last, int32 total) => (float[1,S,32] y, {cache} nk, {cache} nv {more_outputs}) {{
-        y, nk, nv = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(
+def decoder(more_outputs="", more_nodes="", batch=1, attributes=""):
+    cache = f"float[{batch},2,{CAPACITY},8]"
+    return make_model(f"""(float[B,S,32] q, float[B,S,16] k, float[B,S,16] v, {cache} pk, {cache} pv,
+            int32[B] last, int32 total) => (float[B,S,32] y, {cache} nk, {cache} nv {more_outputs}) {{
+        y, nk, nv = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2 {attributes}>(
             q, k, v, pk, pv, last, total)
         {more_nodes} }}""")
 
@@ -75,3 +76,35 @@ def test_another_reader_of_the_past_sees_it_unchanged(backend):
         assert_close(after[0], reference[0])
         assert_close(after[3][:, :, :3], (after[1] - before[1])[:, :, :3])
         assert after[3].any()
+
+
+def run_with_unused_rows(session, filler, lengths):
+    """The result and both caches after one token, with `filler` in the rows that hold no token yet."""
+    rng = np.random.default_rng(0)
+    caches = rng.standard_normal((2, len(lengths), 2, CAPACITY, 8), np.float32)
+    for entry, length in enumerate(lengths):
+        caches[:, entry, :, length - 1 :] = filler
+    binding = session.io_binding()
+    for name, size in zip("qkv", (32, 16, 16), strict=True):
+        binding.bind_cpu_input(name, rng.standard_normal((len(lengths), 1, size), np.float32))
+    binding.bind_cpu_input("last", np.int32(lengths) - 1)
+    binding.bind_cpu_input("total", np.array(9, np.int32))
+    binding.bind_output("y")
+    for past, present, cache in zip(("pk", "pv"), ("nk", "nv"), caches, strict=True):
+        value = ort.OrtValue.ortvalue_from_numpy(cache)
+        binding.bind_ortvalue_input(past, value)
+        binding.bind_ortvalue_output(present, value)
+    session.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()
+
+
+@pytest.mark.parametrize("lengths", [[9, 4], [4]], ids=str)
+@pytest.mark.parametrize("attributes", ["", ", softcap = 5.0"])
+@pytest.mark.parametrize("filler", [np.nan, np.inf])
+def test_the_unused_rows_may_hold_anything(backend, lengths, attributes, filler):
+    model = decoder(batch=len(lengths), attributes=attributes)
+    session = open_session(model, Backend=backend, CPUFallback=0)
+    assert_placed(session)
+    ours, theirs = (run_with_unused_rows(each, filler, lengths) for each in (session, open_reference(model)))
+    assert np.isfinite(theirs[0]).all()
+    assert_close(ours[0], theirs[0])

@@ -21,11 +21,12 @@ struct StridedAttention {
   bool guarded;
 };
 
+// With `lengths`, which is int32, each batch entry has only so many keys.
 // Only Program::replace makes one, so it needs no type rule.
-inline constexpr mil::Def<Value(Value query, Value key, Value value, Value mask, Value keep,
+inline constexpr mil::Def<Value(Value query, Value key, Value value, Value mask, Value keep, Value lengths,
                                 StridedAttention record)>
     strided_attention{
-        "strided_attention", "query key value mask? keep? record", {mil::Domain::floats, nullptr}};
+        "strided_attention", "query key value mask? keep? lengths? record", {mil::Domain::mixed, nullptr}};
 
 // That of a mil::attention or mil::guarded_attention, whose tensors are dense.
 StridedAttention dense_attention(const Op& op);

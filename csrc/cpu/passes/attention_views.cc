@@ -1,7 +1,9 @@
-// Lets attention read and write through the transposes and slices around it.
+// Lets attention read and write through the transposes and slices around it, and stop at the end of each
+// sequence in a KV cache, so that none of these is copied.
 #include "cpu/ops/attention.h"
 #include "cpu/passes/passes.h"
 #include "cpu/passes/views.h"
+#include "mil/ops/kv_cache.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/tensor.h"
 
@@ -16,6 +18,8 @@ void read_through_views(mil::Program& program, mil::Context&, const Settings&) {
       a.tensors[tensor] = {view.offset, view.strides[0], view.strides[1], view.strides[2], view.strides[3]};
     };
     Values in = std::span<const Value>(op->inputs);
+    const Op* cleared = in[a.kValue].from(mil::clear_tail);
+    if (cleared) in[a.kValue] = (*cleared)[0];
     for (size_t i = 0; i < in.size(); ++i) {
       if (!in[i] || in[i].count() == 0) continue;
       const auto [source, view] = trace_view(in[i]);
@@ -32,7 +36,8 @@ void read_through_views(mil::Program& program, mil::Context&, const Settings&) {
       user->node = op->node;
       last = user;
     }
-    program.replace(*last, strided_attention.with(in[0], in[1], in[2], in[3], in[4], a));
+    program.replace(*last, strided_attention.with(in[0], in[1], in[2], in[3], in[4],
+                                                  cleared ? (*cleared)[1] : Value(), a));
     changed = true;
   }
   if (changed) program.prune();

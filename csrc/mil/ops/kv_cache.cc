@@ -1,12 +1,11 @@
 #include "mil/ops/kv_cache.h"
 
 #include "mil/builder.h"
-#include "mil/ops/elementwise.h"
 #include "mil/ops/tensor.h"
 
 namespace coreml_ep::mil {
 namespace {
-const OpFamily kFamily{&extend_cache};
+const OpFamily kFamily{&extend_cache, &clear_tail};
 }  // namespace
 
 void detail::extend_cache_type(const Op& op, OutputTypes& out) {
@@ -41,6 +40,11 @@ Values detail::expand_extend_cache(const Op& op) {
   const Value later = minimum(row - kept, like(row, added)) + old;
   const Value starts = reshape(arange(b, batch * heads) * rows, {batch, heads, 1});
   return {gather(source, starts + select(less(row, kept), row, later), 0)};
+}
+
+Values detail::expand_clear_tail(const Op& op) {
+  const Value row = unsqueeze(arange(op[0].builder(), op[0].dim(2)), 1);
+  return {select(less(row, along_axis(op[1], 0, 4)), op[0], like(op[0], 0))};
 }
 
 }  // namespace coreml_ep::mil

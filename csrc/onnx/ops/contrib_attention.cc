@@ -196,12 +196,16 @@ class GroupQueryAttention {
     };
     const Value keys = extend(in[kPastKey], key), values = extend(in[kPastValue], value);
 
-    Attention attention(heads_first(query), slice(keys, 2, 0, total), slice(values, 2, 0, total), scale_);
+    Attention attention(heads_first(query), slice(keys, 2, 0, total),
+                        mil::clear_tail(slice(values, 2, 0, total), lengths), scale_);
     attention.softcap = softcap_;
     attention.discards = true;
     attention.sink = in[kSink] || !smooth_ ? in[kSink] : full(like(query, 0), {heads_});
-    if (in[kBias]) attention.add_bias(slice(in[kBias], -1, 0, total));
     const Value last = positions_from(lengths - 1, 1);
+    if (const Value bias = in[kBias]) {
+      const Value inside = mil::less_equal(attention.key_positions(), last);
+      attention.add_bias(mil::select(inside, slice(bias, -1, 0, total), like(bias, 0)));
+    }
     if (first || !causal_) attention.allow_window(last, /*before=*/-1, /*after=*/0);  // hides the padding
     if (causal_) attention.causal_offset = total - length;
     const int64_t before = window_ < 0 || window_ >= total ? -1 : window_ - 1;

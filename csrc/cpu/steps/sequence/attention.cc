@@ -19,9 +19,13 @@ Step attend(const Op& op) {
                 flops = 2 * a.batch * a.heads * a.queries * a.keys * (a.depth + a.value_depth);
   const size_t scratch =
       (a.depth + a.value_depth + 2 * AttentionKernels::kKeys) * kernel.most_queries * sizeof(float);
-  const auto run = [=, &kernel](const Call& call) {
+  const bool ragged = op.is(strided_attention) && op.inputs.back();
+  const auto run = [=, &kernel, last = op.inputs.size() - 1](const Call& call) {
+    const auto keys_of = [&](int64_t b) {
+      return ragged ? std::clamp<int64_t>(call.in<int32_t>(last)[b], 1, a.keys) : a.keys;
+    };
     auto* ordinary_from = reinterpret_cast<int64_t*>(call.scratch);
-    std::fill_n(ordinary_from, a.batch * a.groups, a.keys);
+    for (int64_t b = 0; b < a.batch; ++b) std::fill_n(ordinary_from + b * a.groups, a.groups, keys_of(b));
     const auto task = [&](int64_t i) {
       static constexpr float kZero = 0;
       const auto& [q, k, v, m, keep, out] = a.tensors;
@@ -35,7 +39,7 @@ Step attend(const Op& op) {
                              s.column};
       };
       kernel.attend({.queries = end - row,
-                     .keys = a.keys,
+                     .keys = keys_of(b),
                      .depth = flat ? 1 : a.depth,
                      .value_depth = a.value_depth,
                      .query = flat ? &kZero : call.in(0) + q.at(b, h, row),

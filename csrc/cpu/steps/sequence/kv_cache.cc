@@ -1,4 +1,4 @@
-// Extends a key-value cache with one copy of each row, or none where past and present are one buffer.
+// Extends a KV cache with one copy of each row, or none where past and present are one buffer.
 #include "mil/ops/kv_cache.h"
 
 #include <cstring>
@@ -33,7 +33,20 @@ Step extend_cache(const Op& op) {
   }};
 }
 
-const Steps kSteps{{&mil::extend_cache, extend_cache}};
+Step clear_tail(const Op& op) {
+  const int64_t batch = op[0].dim(0), heads = op[0].dim(1), rows = op[0].dim(2), width = op[0].dim(3);
+  return {[=](const Call& call) {
+    call.threads.for_ranges(batch * heads, rows * width, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t size = rows * width,
+                      filled = std::clamp<int64_t>(call.in<int32_t>(1)[i / heads], 0, rows) * width;
+        std::fill_n(std::copy_n(call.in(0) + i * size, filled, call.out() + i * size), size - filled, 0.0F);
+      }
+    });
+  }};
+}
+
+const Steps kSteps{{&mil::extend_cache, extend_cache}, {&mil::clear_tail, clear_tail}};
 
 }  // namespace
 }  // namespace coreml_ep::cpu
