@@ -3,6 +3,8 @@ import random
 import numpy as np
 import pytest
 
+from harness import make_model, reference_outputs
+
 
 def random_pool(seed):
     choose = random.Random(seed).randint
@@ -64,3 +66,24 @@ def test_max_unpool(check_node, output_shape):
     indices = np.array([0, 3, 9, 14, 17, 22, 28, 31]).reshape(1, 2, 2, 2)
     inputs = [(1, 2, 2, 2), indices] + ([output_shape] if output_shape else [])
     check_node("MaxUnpool", *inputs, kernel_shape=[2, 2], strides=[2, 2])
+
+
+@pytest.mark.parametrize("channels", [1, 37])
+@pytest.mark.parametrize("more", [{}, {"strides": [2, 2]}, {"dilations": [1, 2]}], ids=str)
+def test_max_pool_keeps_a_nan_wherever_it_lies_in_a_window(check, channels, more):
+    """ONNX Runtime keeps it only at some taps, so its pool of a mask finds the windows."""
+    x = np.random.default_rng(0).standard_normal((1, channels, 9, 21), np.float32)
+    x[:, ::2, 4, 10] = x[:, :, :3, :5] = np.nan
+    attributes = "".join(f", {name} = {value}" for name, value in more.items())
+    model = make_model(f"""(float[1,{channels},9,21] x) => (y) {{
+        y = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1] {attributes}>(x) }}""")
+    runs = [{"x": each} for each in (x, np.nan_to_num(x), np.isnan(x).astype(np.float32))]
+    (theirs,), (clean,), (spoilt,) = reference_outputs(model, runs)
+    (y,) = check(model, runs[0], expected=[np.where(spoilt, np.nan, clean)])
+    assert np.isnan(y[np.isnan(theirs)]).all()
+
+
+def test_max_pool_gives_the_index_of_a_nan(check):
+    model = "(float[1,1,6] x) => (y, i) { y, i = MaxPool<kernel_shape = [3], strides = [3]>(x) }"
+    expected = [np.float32([[[np.nan, np.nan]]]), np.int64([[[0, 4]]])]
+    check(model, {"x": np.float32([[[np.nan, 1, 2, 3, np.nan, 4]]])}, expected=expected)

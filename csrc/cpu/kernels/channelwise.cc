@@ -4,6 +4,7 @@
 #include "cpu/kernels/channelwise.h"
 
 #include "cpu/kernels/finisher.h"
+#include "cpu/kernels/functions.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -178,8 +179,9 @@ HWY_INLINE void pool(const WindowLine w, float start, const Combine& combine, co
   }
 }
 
-void maximum(const WindowLine& w) {
-  pool(w, -__builtin_inff(), [](Vec best, Vec x) { return hn::Max(x, best); }, [](int64_t) { return 1.0F; });
+// A NaN wins, as in every other maximum.
+void max_pool(const WindowLine& w) {
+  pool(w, -__builtin_inff(), [](Vec best, Vec x) { return maximum(x, best); }, [](int64_t) { return 1.0F; });
 }
 
 void average(const WindowLine& w, int64_t taps) {
@@ -214,7 +216,7 @@ void moments(const float* x, int64_t rows, int64_t channels, float* means, float
 
 template <>
 const ChannelwiseKernels& table_for<ChannelwiseKernels, kIsa>() {
-  static constexpr ChannelwiseKernels table{convolve, maximum, average, moments};
+  static constexpr ChannelwiseKernels table{convolve, max_pool, average, moments};
   return table;
 }
 

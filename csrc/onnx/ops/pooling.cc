@@ -77,7 +77,8 @@ Value offsets_in_channel(Builder& b, const Shape& sizes, bool column_major) {
   return mil::with_rank(mil::transpose(offsets, order), 2 + sizes.size());
 }
 
-// The last axis goes first and only a greater value wins, so ties fall to the first in row-major order.
+// The last axis goes first and only a greater value or a NaN wins, so ties fall to the first in row-major
+// order.
 Outputs maxima_and_indices(Builder& b, Value x, const Pool& p, bool column_major) {
   const Shape sizes = spatial_sizes(x.shape());
   Value index = offsets_in_channel(b, sizes, column_major);
@@ -87,7 +88,9 @@ Outputs maxima_and_indices(Builder& b, Value x, const Pool& p, bool column_major
     index = p.tap(indices, axis, 0);
     for (int64_t k = 1; k < p.kernel[axis]; ++k) {
       const Value candidate = p.tap(values, axis, k);
-      const Value wins = mil::logical_or(mil::greater(candidate, x), mil::less(index, mil::like(index, 0)));
+      const Value better =
+          mil::logical_and(mil::logical_not(mil::less_equal(candidate, x)), mil::equal(x, x));
+      const Value wins = mil::logical_or(better, mil::less(index, mil::like(index, 0)));
       index = mil::select(wins, p.tap(indices, axis, k), index);
       x = mil::maximum(x, candidate);
     }
