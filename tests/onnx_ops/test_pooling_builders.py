@@ -87,3 +87,10 @@ def test_max_pool_gives_the_index_of_a_nan(check):
     model = "(float[1,1,6] x) => (y, i) { y, i = MaxPool<kernel_shape = [3], strides = [3]>(x) }"
     expected = [np.float32([[[np.nan, np.nan]]]), np.int64([[[0, 4]]])]
     check(model, {"x": np.float32([[[np.nan, 1, 2, 3, np.nan, 4]]])}, expected=expected)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
+def test_a_dilated_pool_with_same_padding_has_the_size_that_onnx_runtime_gives(check, op):
+    model = f"""(float[1,1,8] x) => (float[1,1,N] y) {{
+        y = {op}<kernel_shape = [3], dilations = [2], auto_pad = "SAME_UPPER">(x) }}"""
+    check(model, left=[op], partitions=0)

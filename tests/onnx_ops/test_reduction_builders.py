@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from harness.releases import released_before
+
 PLAIN = ["ReduceMax", "ReduceMin", "ReduceMean", "ReduceSum", "ReduceProd"]
 COMPOUND = ["ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare"]
 POSITIVE = np.random.default_rng(0).uniform(0.5, 2, (2, 3, 4))
@@ -81,3 +83,17 @@ def test_top_k_has_an_attribute_before_opset_10(check_node):
 @pytest.mark.parametrize("axis", [1, -1])
 def test_cum_sum(check_node, exclusive, reverse, axis):
     check_node("CumSum", POSITIVE, np.int32(axis), exclusive=exclusive, reverse=reverse)
+
+
+@pytest.mark.filterwarnings("ignore:The CPU back end takes over")
+@pytest.mark.skipif(released_before(1, 32), reason="older releases may wrap")
+@pytest.mark.parametrize("op", ["ReduceSum", "ReduceProd", "ReduceL1", "ReduceSumSquare"])
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_an_integer_result_that_does_not_fit_saturates(check, op, dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    rows = [[high, high, 5, 1], [low, -5, -1, 1], [high, 2, -1, 1], [low, 0, 0, 0], [3, -4, 5, 2]]
+    rows += [[high // 2 + 1] * 2 + [low // 2] * 2]
+    x = np.array(rows, dtype).reshape(-1, 2, 2).transpose(1, 0, 2).copy()
+    model = f"({dtype}[2,6,2] x) => (y) <int64[2] axes = {{0, 2}}> {{ y = {op}(x, axes) }}"
+    (y,) = check(model, {"x": x}, options={"CPUFallback": "1"})
+    assert y[0, 0, 0] == high

@@ -45,7 +45,11 @@ struct Pool : Window {
 
 class PoolAttributes : WindowAttributes {
  public:
-  explicit PoolAttributes(Node& node) : WindowAttributes(node), ceil_mode_(node.flag("ceil_mode")) {}
+  explicit PoolAttributes(Node& node) : WindowAttributes(node), ceil_mode_(node.flag("ceil_mode")) {
+    if (pads_to_same() && std::ranges::any_of(node.ints("dilations"), [](int64_t d) { return d != 1; })) {
+      node.refuse("ONNX and ONNX Runtime disagree on the size of a dilated pool with SAME padding");
+    }
+  }
 
   Pool pool(Value x) const {
     Pool p{over(x.shape(), kernel_shape())};

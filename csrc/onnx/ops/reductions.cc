@@ -25,7 +25,11 @@ NodeBuilder reduce(Reduction reduction) {
         if (axis < rank && !axes.contains(axis)) axes.push_back(axis);
       }
       if (axes.empty() && none_means_all) axes = mil::iota(0, rank);
-      return mil::cast(reduction(in[0], axes, keep), in[0].dtype());
+      Value y = reduction(in[0], axes, keep);
+      if (in[0].dtype() == DType::int32 && y.dtype() == DType::int64) {
+        y = mil::minimum(mil::maximum(y, like(y, INT32_MIN)), like(y, INT32_MAX));
+      }
+      return mil::cast(y, in[0].dtype());
     };
   };
 }
@@ -38,9 +42,38 @@ NodeBuilder reduce_floats(Reduction reduction) {
   };
 }
 
-Value sum(Value x, const Ints& axes, bool keep) { return mil::reduce_sum(x, axes, keep); }
-Value sum_of_squares(Value x, const Ints& axes, bool keep) { return sum(x * x, axes, keep); }
-Value l1_norm(Value x, const Ints& axes, bool keep) { return sum(mil::abs(x), axes, keep); }
+// ONNX Runtime saturates an integer sum or product that does not fit. So does the CPU back end in int64,
+// along adjacent axes, and on Core ML the guard sends such a run there.
+Value saturating(const mil::Reduce& reduce, Value x, const Ints& axes, bool keep) {
+  if (axes.size() <= 1) return reduce(mil::cast(x, DType::int64), axes, keep);
+  Ints order;
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    if (!axes.contains(axis)) order.push_back(axis);
+  }
+  const Ints last = mil::iota(order.size(), x.rank());
+  order.append(axes);
+  const Value y = reduce(mil::transpose(mil::cast(x, DType::int64), order), last, keep);
+  return keep ? mil::transpose(y, mil::inverse_of(order)) : y;
+}
+
+Value sum(Value x, const Ints& axes, bool keep) {
+  if (mil::is_float(x.dtype())) return mil::reduce_sum(x, axes, keep);
+  return saturating(mil::reduce_sum, x, axes, keep);
+}
+
+Value saturating_times(Value x, Value y) {
+  const Value pairs = mil::concat({mil::unsqueeze(x, x.rank()), mil::unsqueeze(y, x.rank())}, -1);
+  return saturating(mil::reduce_prod, pairs, {x.rank()}, /*keep=*/false);
+}
+
+Value sum_of_squares(Value x, const Ints& axes, bool keep) {
+  return sum(mil::is_float(x.dtype()) ? x * x : saturating_times(x, x), axes, keep);
+}
+
+Value l1_norm(Value x, const Ints& axes, bool keep) {
+  return sum(mil::is_float(x.dtype()) ? mil::abs(x) : saturating_times(x, mil::sign(x)), axes, keep);
+}
+
 Value log_sum(Value x, const Ints& axes, bool keep) {
   return mil::log(sum(mil::cast(x, DType::fp32), axes, keep));
 }
@@ -59,6 +92,7 @@ Value product_in_any_order(Value x, const Multiply& multiply, const Add& add) {
 }
 
 Value product(Value x, const Ints& axes, bool keep) {
+  if (!mil::is_float(x.dtype())) return saturating(mil::reduce_prod, x, axes, keep);
   return product_in_any_order(
       x, [&](Value factors) { return mil::reduce_prod(factors, axes, keep); },
       [&](Value terms) { return sum(terms, axes, keep); });

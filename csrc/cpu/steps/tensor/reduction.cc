@@ -53,23 +53,27 @@ void for_turned_rows(const Threads& threads, const float* x, const AxisSplit& sp
   });
 }
 
+// As in ONNX Runtime, an int64 sum or product that does not fit saturates. An int32 one wraps.
 template <class T>
 void reduce_integers(Reduction kind, const AxisSplit& split, const void* from, void* to,
                      const Threads& threads) {
+  using Wide = __int128_t;
+  constexpr Wide kLimit = Wide{1} << 63;
   for_columns(threads, split, 8, [&](int64_t outer, int64_t first, int64_t columns) {
     for (int64_t column = first; column < first + columns; ++column) {
       const T* x = static_cast<const T*>(from) + outer * split.size * split.inner + column;
-      T result = kind == Reduction::max   ? std::numeric_limits<T>::min()
-                 : kind == Reduction::min ? std::numeric_limits<T>::max()
-                                          : T{kind == Reduction::product};
-      for (int64_t i = 0; i < split.size; ++i) {
-        const T next = x[i * split.inner];
-        if (kind == Reduction::max) result = std::max(result, next);
-        if (kind == Reduction::min) result = std::min(result, next);
-        if (kind == Reduction::sum) result = static_cast<T>(static_cast<uint64_t>(result) + next);
-        if (kind == Reduction::product) result = static_cast<T>(static_cast<uint64_t>(result) * next);
-      }
-      static_cast<T*>(to)[outer * split.inner + column] = result;
+      const auto fold = [&](auto result, const auto& combine) {
+        for (int64_t i = 0; i < split.size; ++i) result = combine(result, x[i * split.inner]);
+        return static_cast<T>(std::clamp<Wide>(result, -kLimit, kLimit - 1));
+      };
+      const auto times = [&](Wide a, T b) {
+        return sizeof(T) == 8 ? std::clamp(a * b, -kLimit, +kLimit) : static_cast<T>(a * b);
+      };
+      static_cast<T*>(to)[outer * split.inner + column] =
+          kind == Reduction::max   ? fold(std::numeric_limits<T>::min(), std::ranges::max)
+          : kind == Reduction::min ? fold(std::numeric_limits<T>::max(), std::ranges::min)
+          : kind == Reduction::sum ? fold(Wide{0}, std::plus())
+                                   : fold(Wide{1}, times);
     }
   });
 }
