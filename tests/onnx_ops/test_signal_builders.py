@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from harness import make_model, reference_outputs
 from harness.releases import released_before
 
 
@@ -57,3 +58,36 @@ def test_window(check_node, op, periodic):
 @pytest.mark.parametrize("arguments", [(8, 16, 8192, 0.0, 4096.0), (80, 400, 16000, 20.0, 7600.0)], ids=str)
 def test_mel_weight_matrix(check_node, arguments):
     check_node("MelWeightMatrix", *map(scalar, arguments))
+
+
+def stft_of(length):
+    return f"""(float[1,{3 * length},1] x) => (y) <int64 n = {{{length}}}> {{ y = STFT(x, n, "", n) }}"""
+
+
+def silence_then_sound(length):
+    x = -np.random.default_rng(0).uniform(0.1, 1, (1, 3 * length, 1)).astype(np.float32)
+    x[:, :length] = 0
+    return {"x": x}
+
+
+@pytest.mark.parametrize("length", [16, 20, 400])
+def test_the_spectrum_of_silence_is_exactly_zero(check, length):
+    (y,) = check(stft_of(length), silence_then_sound(length), atol=2e-3)
+    assert not y[0, 0].any()
+
+
+def test_the_mean_has_no_imaginary_part_where_onnx_runtime_has_none(check):
+    model, feeds = make_model(stft_of(16)), silence_then_sound(16)
+    for (y,) in (check(model, feeds), *reference_outputs(model, [feeds])):
+        assert not y[0, :, 0, 1].any()
+
+
+def test_the_phase_of_a_negative_mean_is_plus_pi_as_pytorch_exports_it(check):
+    (y,) = check(stft_of(20), silence_then_sound(20), atol=1e-4)
+    assert (y[0, 1:, [0, -1], 1] > 0).all()
+
+
+@pytest.mark.parametrize("length", [16, 20])
+def test_a_short_transform_stays_in_fp32(check, length):
+    offset = {"x": silence_then_sound(length)["x"] + 10}  # whose rounding would swamp the other bins
+    check(stft_of(length), offset, rtol=1e-3, atol=1e-3, options={"Precision": "Float16"})

@@ -42,12 +42,21 @@ bool keeps_size(const Op& op) {
          is_float_remainder(&op);
 }
 
+// A convolution with the shape of an STFT. In fp16 its quiet bins would drown in the rounding of the loud
+// ones.
+bool is_spectrum(const Op& op) {
+  if (!op.is(mil::conv) || op[0].rank() != 3 || op[0].dim(1) > 2) return false;
+  const int64_t filters = op[1].dim(0), length = op[1].dim(2);
+  return length >= 8 && (filters == 2 * (length / 2 + 1) || filters == 2 * length);
+}
+
 // A small error in the operand would become a large one, or log(softmax) would become -inf.
 bool needs_exact_operands(const Op& op) {
   if (op.is(mil::cast)) return !mil::is_float(op.output().dtype());
   // The phase of a quiet bin of a spectrum, atan(y / x), would be that of 0 / 0.
   if (op.is(mil::atan)) return op[0].from(mil::real_div) != nullptr;
-  return is_any(op, mil::floor, mil::ceil, mil::round, mil::floor_div, mil::log) || is_float_remainder(&op);
+  return is_any(op, mil::floor, mil::ceil, mil::round, mil::floor_div, mil::log) || is_float_remainder(&op) ||
+         is_spectrum(op);
 }
 
 bool has_extreme_parameter(const Op& op) {

@@ -1,11 +1,13 @@
 // DFT and STFT. MIL has no complex numbers and no FFT, so short transforms are products with a table of
 // sines, and long ones are split into short ones. All of it is fp32.
+#include <bit>
 #include <cmath>
 #include <numbers>
 
 #include "mil/ops/convolution.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/linear.h"
+#include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
 #include "onnx/ops/window.h"
 
@@ -14,10 +16,6 @@ namespace {
 
 // Up to this length one matrix product beats two smaller ones with their transposes.
 constexpr int64_t kLongestDirect = 512;
-
-// A real signal's first and last bins have the imaginary part +0. PyTorch exports a phase as atan(im / re),
-// plus pi only if im > 0, so an exact zero would give -pi where it means pi, and NaN if re is zero too.
-constexpr float kJustAboveZero = 1e-30F;
 
 // `im` is null for a real signal.
 struct Complex {
@@ -167,6 +165,16 @@ Emitter dft(Node& node) {
   };
 }
 
+// PyTorch exports a phase as atan(im / re), plus pi only if im > 0. So an exact 0, as in a real signal's
+// first and last bins, gives -pi where it means pi, and NaN if re is 0 too. ONNX Runtime has exact zeros only
+// in a silent frame or at a length that is a power of two. Elsewhere im gains far less than its rounding
+// error.
+Value without_zero_imaginary_parts(Value spectra) {
+  const Value share =
+      mil::tile(spectra.builder().floats({2, 1}, std::array{0.0F, 0x1p-40F}), {spectra.dim(1) / 2, 1});
+  return spectra + mil::reduce_max(mil::abs(spectra), {1}, /*keep_dims=*/true) * share;
+}
+
 // Short frames: one strided convolution, whose filters are the windowed sines in the output's order.
 Value spectra_by_convolution(Builder& b, const Complex& x, Value window, int64_t step, int64_t bins) {
   const int64_t length = window.dim(0), batch = x.re.dim(0);
@@ -178,9 +186,10 @@ Value spectra_by_convolution(Builder& b, const Complex& x, Value window, int64_t
     filters = mil::concat({filters, mil::concat({-table.im, table.re}, 1)}, 2);
     channels = mil::concat({channels, mil::unsqueeze(x.im, 1)}, 1);
   }
-  const Value bias = mil::tile(b.floats({2}, std::array{0.0F, kJustAboveZero}), {bins});
-  const Value y = mil::conv(channels, mil::reshape(filters, {2 * bins, channels.dim(1), length}), bias,
-                            {step}, {0, 0}, {1}, 1);
+  Value y =
+      mil::conv(channels, mil::reshape(filters, {2 * bins, channels.dim(1), length}), /*bias=*/{}, {step},
+                /*pad=*/{0, 0}, /*dilations=*/{1}, /*groups=*/1);
+  if (!std::has_single_bit(static_cast<uint64_t>(length))) y = without_zero_imaginary_parts(y);
   return mil::reshape(mil::transpose(y, {0, 2, 1}), {batch, y.dim(2), bins, 2});
 }
 
