@@ -10,7 +10,7 @@ namespace coreml_ep::coreml {
 // python/onnxruntime_ep_coreml/coreml/serving/predictor.py words them.
 enum class Fault : uint8_t {
   integer = 1,     // an index out of range, a division by zero, or an int64 result beyond int32
-  not_finite = 2,  // an infinity or NaN reached a form that would spread it
+  not_finite = 2,  // an infinity or NaN reached a workaround that would spread it
   overflow = 3,    // an fp16 value left its range
 };
 

@@ -95,15 +95,15 @@ Legal legalise(const Program& source, mil::Context& context, const Options& opti
   if (kept.empty()) return legal;
 
   Program program = expand_composites(stage_edges(source, context, options, kept), context, options.fp16);
-  if (options.fp16) program = lower_precision(program, context);
+  if (options.fp16) program = move_to_fp16(program, context);
   if (std::ranges::any_of(program.ops, gives_fp16)) program = guard_overflow(program, context, source);
   if (std::ranges::any_of(program.ops, is_float_remainder)) program = expand_remainders(program, context);
   program = narrow_integers(program, context);
-  program = rewrite_forms(program, context, options.opset);
+  program = apply_workarounds(program, context, options.opset);
   if (program.outputs.size() > kept.size()) {
     program = settle_guards(program, context, kept.size(), /*spoil_outputs=*/options.for_export);
   }
-  program = lower_rank(program, context);
+  program = limit_rank(program, context);
   program = widen_types(program, context);
   check_weight_sizes(program);
 

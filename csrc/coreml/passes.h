@@ -27,22 +27,22 @@ inline constexpr double kMasked = -30000, kLargestScore = 4096;
 // precision as a whole.
 Program expand_composites(const Program& program, mil::Context& context, bool fp16);
 // Computes in fp16 wherever that is safe.
-Program lower_precision(const Program& program, mil::Context& context);
+Program move_to_fp16(const Program& program, mil::Context& context);
 // Guards the fp16 overflows that no output would show. `source` gives the inputs' types before staging.
 Program guard_overflow(const Program& program, mil::Context& context, const Program& source);
 Program expand_remainders(const Program& program, mil::Context& context);
 // Narrows int64, wraps and clamps indices, and guards both.
 Program narrow_integers(const Program& program, mil::Context& context);
 // Writes around what single ops refuse or get wrong.
-Program rewrite_forms(const Program& program, mil::Context& context, Opset opset);
+Program apply_workarounds(const Program& program, mil::Context& context, Opset opset);
 // Joins the guards, which follow the first `outputs` outputs, into one. With `spoil_outputs` it is not an
 // output: when raised, it fills all the others with NaN or the lowest int32.
 Program settle_guards(const Program& program, mil::Context& context, size_t outputs, bool spoil_outputs);
-Program lower_rank(const Program& program, mil::Context& context);
+Program limit_rank(const Program& program, mil::Context& context);
 // Widens the operands of ops that refuse bools or small integers.
 Program widen_types(const Program& program, mil::Context& context);
 
-// Parts of rewrite_forms.
+// Parts of apply_workarounds.
 class Guard;
 Value legal_convolution(const Op& op, Operands in, Guard& guard);  // conv or conv_transpose
 Value legal_layer_norm(const Op& op, Value x, Value gamma, Value beta);

@@ -22,7 +22,7 @@ Value in_int32(const Op& op, Values in) {
   return mil::cast(mil::emit_like(op, in)[0], dtype);
 }
 
-// MIL does not say whether 0.5 is true, or whether a narrowing cast wraps as ONNX's does.
+// MIL does not say whether 0.5 is true, or whether a cast to fewer bits wraps as ONNX's does.
 Value defined_cast(Value x, DType dtype) {
   if (dtype == DType::boolean && mil::is_float(x.dtype())) return mil::not_equal(x, mil::like(x, 0));
   const Range limits = limits_of(dtype);

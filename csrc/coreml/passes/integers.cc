@@ -21,16 +21,16 @@ class Narrowing {
     for (Value& x : in) {
       if (x && x.dtype() == DType::int64) x = narrow_constant(op, x, operands);
     }
-    const bool wide = op.output().dtype() == DType::int64;
-    if (op.is(mil::cast) && wide) {
+    const bool is_int64 = op.output().dtype() == DType::int64;
+    if (op.is(mil::cast) && is_int64) {
       if (in[0].dtype() == DType::fp32) raise_if_large(in[0]);
       return {mil::cast(in[0], DType::int32)};
     }
-    if (op.is(mil::pad) && wide) check_fill(op.param("constant_val").real);
+    if (op.is(mil::pad) && is_int64) check_fill(op.param("constant_val").real);
     if (is_lookup(op)) in[1] = safe_indices(in[1], in[0].dim(op.integer("axis")));
     if (op.is(mil::floor_div) && mil::is_integer(in[1].dtype())) in[1] = safe_divisor(in[1]);
     const Values out = mil::emit_like(op, in);
-    if (wide && can_overflow(op) && !stays_in_range(out[0], op)) raise_if_large(in_fp32(op, in));
+    if (is_int64 && can_overflow(op) && !stays_in_range(out[0], op)) raise_if_large(in_fp32(op, in));
     return out;
   }
 
@@ -51,8 +51,8 @@ class Narrowing {
   }
 
   static bool stays_in_range(Value result, const Op& op) {
-    const Op* narrow = result.from(*op.def);
-    return narrow && fits_int32(unwrapped_range(*narrow));
+    const Op* narrowed = result.from(*op.def);
+    return narrowed && fits_int32(unwrapped_range(*narrowed));
   }
 
   static Value in_fp32(const Op& op, Values in) {

@@ -21,11 +21,11 @@ constexpr Range kFitsHalf{-kLargestHalf - 15, kLargestHalf + 15};
 // Added to a value beyond fp16, a term up to this size is no more than a rounding error.
 constexpr double kSmallTerm = 32;
 
-// What an infinity or NaN in a value may stand for.
+// What an infinity or NaN in a value may mean.
 enum class Overflow : uint8_t {
-  none,       // only for itself
-  saturated,  // for a huge number of its sign
-  any,        // for any number, as after inf * 0.001 or inf - inf
+  none,       // the model gives it too
+  saturated,  // it stands for a huge number of its sign
+  any,        // it stands for any number, as after inf * 0.001 or inf - inf
 };
 
 bool is_float(Value x) { return x && mil::is_float(x.dtype()); }
@@ -41,7 +41,7 @@ bool takes_extreme(const Op& op) {
   return is_any(op, mil::minimum, mil::maximum, mil::relu, mil::reduce_max, mil::reduce_min, mil::max_pool);
 }
 
-// It gives the same bounded result for every huge number of one sign.
+// Like sigmoid, the op gives one finite result for all huge numbers of a sign, infinity included.
 bool levels_off(const Op& op) {
   if (op.output().dtype() == DType::boolean && op.inputs.size() == 2) {
     return std::ranges::any_of(op.inputs, [](Value x) { return x.constant() && is_all_finite(x); });
@@ -156,9 +156,9 @@ class Overflows {
     if (op.is(mil::log) || (op.is(mil::pad) && !std::isfinite(op.param("constant_val").real))) {
       result.infinite = result.mask = true;
     }
-    const bool narrows = op.is(mil::cast) && op[0].dtype() == DType::fp32 && !result.mask &&
-                         !facts(op[0]).range.within(kFitsHalf);
-    result.activation = is_heavy(op) || narrows || any_is(&Facts::activation);
+    const bool may_overflow = op.is(mil::cast) && op[0].dtype() == DType::fp32 && !result.mask &&
+                              !facts(op[0]).range.within(kFitsHalf);
+    result.activation = is_heavy(op) || may_overflow || any_is(&Facts::activation);
   }
 
   // A saturated mask hides only scores that are much smaller than itself.
@@ -177,7 +177,7 @@ class Overflows {
 
   // Whether the result is still right, or saturated, if this operand is saturated.
   bool keeps_saturation(const Op& op, size_t operand) {
-    if (op.output().dtype() == DType::fp32) return false;  // where it would pass for more than it is
+    if (op.output().dtype() == DType::fp32) return false;  // fp32 would have held the real number
     if (copies(op) || takes_extreme(op) || is_any(op, mil::abs, mil::exp, mil::softplus, mil::clip))
       return true;
     if (!is_any(op, mil::add, mil::sub, mil::mul)) return false;
@@ -193,7 +193,7 @@ class Overflows {
     const Facts &x = facts(op[operand]), &result = facts(op.output());
     if (x.overflow == Overflow::none) return false;
     const bool saturated = x.overflow == Overflow::saturated;
-    // Later it could not be told from the infinities that are meant.
+    // After this op, an overflow would look like one of the model's own infinities.
     if (result.infinite || (result.mask && result.only_scores)) {
       return !(saturated && result.only_scores && keeps_saturation(op, operand));
     }
@@ -208,7 +208,7 @@ class Overflows {
     if (source.from(mil::abs) && x.from(mil::abs)) {  // as in IsInf
       test((*source.producer())[0], (*x.producer())[0]);
     } else if (known.own_overflow && x.producer()) {
-      // This form lets through an infinity or NaN that an operand already had.
+      // An infinity or NaN that an operand already had is no fault.
       Value faults = mil::logical_not(is_finite(x));
       for (const Value operand : x.producer()->inputs) {
         if (!is_float(operand) || (operand.constant() && is_all_finite(operand))) continue;
@@ -235,7 +235,7 @@ class Overflows {
     if (!is_heavy(op)) range = float_range(op, [&](size_t i) { return facts(op[i]).range; });
     result.range = {std::clamp(range.low, limits.low, limits.high),
                     std::clamp(range.high, limits.low, limits.high)};
-    // A bound that binds removes the infinities on its side.
+    // A clip or exp whose range fits fp16 leaves no infinity.
     const bool bounded = is_any(op, mil::clip, mil::exp) && result.range.magnitude() < kLargestHalf;
     result.overflow = bounded ? Overflow::none : inherited;
     // An lstm's states grow by at most 1 in a step.

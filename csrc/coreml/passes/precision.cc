@@ -13,15 +13,15 @@ namespace {
 
 // How far below kMasked the lowest values of a saturated mask lie.
 constexpr double kMaskDepth = 512;
-// In fp32 a mask this low swallows the score that it is added to. kMasked does so for a score that has been
-// multiplied by kShrink, and a score that is already masked still stands out.
+// In fp32, score + mask rounds to the mask if that is below kSwallowingMask. To get the same in fp16, where
+// the mask is only kMasked, the score is first multiplied by kShrink.
 constexpr double kSwallowingMask = -0x1p29, kShrink = 0x1p-10;
 
-// What is known about the size of a float value.
+// What is known about the size of a float value. Only an ordinary one moves to fp16.
 enum class Size : uint8_t {
   ordinary,
-  counted,  // made from integers and constants alone, such as positions and integer accumulations
-  extreme,  // may overflow or vanish in fp16
+  from_integers,  // such as a position, which fp16 would round from 2049 on
+  extreme,        // may overflow or vanish in fp16
 };
 
 bool is_extreme(double magnitude) {
@@ -60,12 +60,12 @@ bool needs_exact_operands(const Op& op) {
 }
 
 bool has_extreme_parameter(const Op& op) {
-  if (normalises(op)) return false;  // its epsilon is seen to by rewrite_forms
+  if (normalises(op)) return false;  // norms.cc deals with its epsilon
   return std::ranges::any_of(op.params, [](const mil::Param& p) { return is_extreme(std::abs(p.real)); });
 }
 
-// Sums of squares, the 1 + exp(x) of a sigmoid that is written out, and products and running sums of many
-// terms.
+// Whether the result easily outgrows fp16: a square that is summed, the exp(x) in 1 + exp(x), or a product or
+// running sum of many terms.
 bool grows(const Op& op) {
   const bool squares = (op.is(mil::mul) && op[0] == op[1]) || (op.is(mil::pow) && op[1].scalar() == 2);
   const Op* user = op.output().only_user();
@@ -124,7 +124,7 @@ class Precision {
  private:
   struct Facts {
     Size size = Size::ordinary;
-    bool exact = false;       // a consumer needs it as fp32 would give it
+    bool exact = false;       // a consumer, such as floor, needs fp32's precision
     bool only_scores = true;  // it reaches nothing but softmax, by way of masking and movement
     bool in_fp32 = false;     // its producer stays in fp32
     bool masked = false;      // its producer applies a mask to scores
@@ -132,8 +132,8 @@ class Precision {
     bool added_to_scores = false;  // so it may be a mask, even if it is an input
   };
 
-  // A row that is masked throughout keeps its distances from its highest value, which still decide the
-  // softmax. Infinity stays, since models find such a row by it.
+  // Brings a mask's finite values into fp16. In a row that is masked throughout, their differences decide the
+  // softmax, so those are kept. -inf stays, since models find such a row by it.
   static Value saturate(Value mask) {
     const Value masked = mil::like(mask, kMasked), infinity = mil::like(mask, -HUGE_VAL);
     const Value highest = mask.rank() > 0 ? mil::reduce_max(mask, {-1}, /*keep_dims=*/true) : mask;
@@ -176,7 +176,7 @@ class Precision {
   }
 
   struct Survey {
-    Size size = Size::ordinary;  // the greatest
+    Size size = Size::ordinary;  // of the least ordinary operand
     bool has_activation = false;
     bool has_vector = false;            // a computed operand has several elements
     bool has_tiny_or_positive = false;  // an extreme constant that cannot be a mask
@@ -202,8 +202,9 @@ class Precision {
     Facts& result = facts(op.output());
     const Survey operands = survey(op);
     Size size = operands.size;
-    if (op.is(mil::cast) && mil::is_integer(op[0].dtype())) size = Size::counted;
-    if (size == Size::counted && is_heavy(op)) size = Size::ordinary;  // such as an image that came as bytes
+    if (op.is(mil::cast) && mil::is_integer(op[0].dtype())) size = Size::from_integers;
+    if (size == Size::from_integers && is_heavy(op))
+      size = Size::ordinary;  // such as an image that came as bytes
     if (applies_mask(op) && result.only_scores && operands.has_activation && !operands.has_tiny_or_positive) {
       result.masked = true;
       size = Size::ordinary;
@@ -226,7 +227,7 @@ class Precision {
 
 }  // namespace
 
-Program lower_precision(const Program& program, mil::Context& context) {
+Program move_to_fp16(const Program& program, mil::Context& context) {
   Precision precision(program);
   return mil::rewrite(
       program, context,

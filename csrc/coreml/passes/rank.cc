@@ -1,4 +1,4 @@
-// Lowers tensors of rank above 5 by merging axes. Such a tensor lives on in whatever shape its producer
+// Limits tensors to rank 5 by merging axes. A tensor of higher rank lives on in whatever shape its producer
 // left it, with its elements in order, and each consumer reshapes it to the view that it needs.
 #include "coreml/passes.h"
 #include "mil/ops/convolution.h"
@@ -85,7 +85,7 @@ void merge_transposed(Shape& shape, Ints& perm) {
 }
 
 // While too many axes remain, the one that should follow axis 0, or lead, moves there and merges with it.
-Value lower_transpose(Value x, Shape shape, Ints perm) {
+Value limit_transpose(Value x, Shape shape, Ints perm) {
   for (merge_transposed(shape, perm); shape.size() > kMaxRank; merge_transposed(shape, perm)) {
     const int64_t place = perm[0] == 0 ? 1 : 0, axis = perm[place];
     const int64_t before = place == 1 ? shape[0] : 1;
@@ -99,24 +99,24 @@ Value lower_transpose(Value x, Shape shape, Ints perm) {
   return mil::transpose(mil::reshape(x, shape), perm);
 }
 
-Value lower_reduction(const Op& op, Value x) {
+Value limit_reduction(const Op& op, Value x) {
   Shape shape = op[0].shape();
   const Ints axes = op.ints("axes");
   for (const int64_t axis : axes) {
     if (axes.contains(axis + 1)) {
       shape[axis + 1] *= shape[axis];
     } else {
-      x = static_cast<const mil::Reduce&>(*op.def)(around_axis(x, shape, axis), {1}, true);
+      x = static_cast<const mil::Reduce&>(*op.def)(around_axis(x, shape, axis), {1}, /*keep_dims=*/true);
     }
     shape[axis] = 1;
   }
   return x;
 }
 
-Value lower_movement(const Op& op, Value x) {
+Value limit_movement(const Op& op, Value x) {
   const Shape &from = op[0].shape(), &to = op.output().shape();
   const auto keeps_size = [&](int64_t axis) { return from[axis] == to[axis]; };
-  if (op.is(mil::transpose)) return lower_transpose(x, from, op.ints("perm"));
+  if (op.is(mil::transpose)) return limit_transpose(x, from, op.ints("perm"));
   if (op.is(mil::slice_by_index)) {
     return axis_by_axis(x, from, keeps_size, [&](Value view, int64_t axis) {
       return mil::slice(view, 1, op.ints("begin")[axis], op.ints("end")[axis], op.ints("stride")[axis]);
@@ -143,7 +143,7 @@ Value merge_leading(Value x, const Shape& shape, int64_t kept) {
 }
 
 // For an op that works along one axis. Operands of the first one's rank are laid out like it.
-Values lower_on_axis(const Op& op, Values in) {
+Values limit_on_axis(const Op& op, Values in) {
   const int64_t axis = op.integer("axis");
   for (size_t i = 0; i < in.size(); ++i) {
     if (i == 1 && is_any(op, mil::gather, mil::scatter)) {
@@ -155,12 +155,12 @@ Values lower_on_axis(const Op& op, Values in) {
   return emit_on_axis(op, in, 1);
 }
 
-Values lower(const Op& op, Operands operands) {
+Values limit(const Op& op, Operands operands) {
   Values in = operands;
   if (op.is(mil::matmul)) return mil::emit_like(op, merge_broadcast(op, in, 2));
-  if (is_reduction(op)) return {lower_reduction(op, in[0])};
-  if (std::ranges::count(op.def->params, "axis") > 0) return lower_on_axis(op, in);
-  if (moves_data(op)) return {lower_movement(op, in[0])};
+  if (is_reduction(op)) return {limit_reduction(op, in[0])};
+  if (std::ranges::count(op.def->params, "axis") > 0) return limit_on_axis(op, in);
+  if (moves_data(op)) return {limit_movement(op, in[0])};
   if (mil::is_elementwise(op)) return mil::emit_like(op, merge_broadcast(op, in, 0));
   if (op.is(mil::layer_norm)) {
     const int64_t size = mil::product(op[0].shape().from(op.ints("axes")[0]));
@@ -176,11 +176,11 @@ Values lower(const Op& op, Operands operands) {
 
 }  // namespace
 
-Program lower_rank(const Program& program, mil::Context& context) {
+Program limit_rank(const Program& program, mil::Context& context) {
   return mil::rewrite(program, context, {[](const Op& op, Operands in) -> Values {
                         if (std::ranges::none_of(op.inputs, is_too_high) && !is_too_high(op.output()))
                           return {};
-                        Values out = lower(op, in);
+                        Values out = limit(op, in);
                         for (size_t i = 0; i < out.size(); ++i) {
                           if (!is_too_high(op.output(i))) out[i] = mil::reshape(out[i], op.output(i).shape());
                         }

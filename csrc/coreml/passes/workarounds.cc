@@ -1,4 +1,4 @@
-// Gives single ops the form that Core ML accepts, computes correctly and runs best.
+// Workarounds for single ops that Core ML refuses, computes wrongly or runs slowly.
 // The rule numbers are those of docs/coreml-rules.md.
 #include <cmath>
 #include <unordered_set>
@@ -106,7 +106,8 @@ Value legal_linear(Value x, Value weight, Value bias) {
   Shape shape = x.shape();
   shape.back() = weight.dim(0);
   if (x.rank() > kMaxLinearRank || x.rank() == 1) x = mil::reshape(x, {x.count() / x.dim(-1), x.dim(-1)});
-  return mil::reshape(is_weight(weight) ? mil::linear(x, weight, bias) : mil::matmul(x, weight, false, true),
+  return mil::reshape(is_weight(weight) ? mil::linear(x, weight, bias)
+                                        : mil::matmul(x, weight, /*transpose_x=*/false, /*transpose_y=*/true),
                       shape);
 }
 
@@ -125,12 +126,12 @@ Value legal_conversion(const Op& op, Values in) {
   if (in[0].rank() == 0) in[0] = mil::reshape(in[0], {1});
   in[1] = mil::reshape(in[1], {});
   if (in[2]) in[2] = mil::reshape(in[2], {});
-  return mil::reshape(emit_on_axis(op, in, 0)[0], op.output().shape());
+  return mil::reshape(emit_on_axis(op, in, /*axis=*/0)[0], op.output().shape());
 }
 
-class Forms {
+class Workarounds {
  public:
-  explicit Forms(Opset opset) : opset_(opset) {}
+  explicit Workarounds(Opset opset) : opset_(opset) {}
 
   // Null for an op that is legal as it stands.
   Value rewrite(const Op& op, Operands in) {
@@ -161,7 +162,7 @@ class Forms {
   Guard guard{Fault::not_finite};
 
  private:
-  // Blocks and 4-bit data need CoreML8. Where the older form takes no more room, it suits more devices.
+  // Blocks and 4-bit data need CoreML8. Where the older op takes no more room, it suits more devices.
   bool stays_blockwise(Value data, Value scale) const {
     if (opset_ == Opset::coreml7 || data.rank() > kMaxRank) return false;
     if (!mil::is_byte(data.dtype())) return true;
@@ -190,14 +191,14 @@ class Forms {
 
 }  // namespace
 
-Program rewrite_forms(const Program& program, mil::Context& context, Opset opset) {
-  Forms forms(opset);
+Program apply_workarounds(const Program& program, mil::Context& context, Opset opset) {
+  Workarounds workarounds(opset);
   const auto rewrite = [&](const Op& op, Operands in) {
-    const Value result = forms.rewrite(op, in);
+    const Value result = workarounds.rewrite(op, in);
     return result ? Values{result} : Values{};
   };
   return mil::rewrite(program, context,
-                      {.op = rewrite, .finally = [&](mil::Builder& b) { forms.guard.add_output(b); }});
+                      {.op = rewrite, .finally = [&](mil::Builder& b) { workarounds.guard.add_output(b); }});
 }
 
 }  // namespace coreml_ep::coreml

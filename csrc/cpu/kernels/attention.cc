@@ -1,8 +1,8 @@
-// Queries stand in the lanes of 1 to 4 vectors. Both products then read keys and values one float at a time,
-// where they lie, so nothing is packed, any head size suits, and the softmax needs no sum across lanes.
-// Keys come in blocks whose scores fit the first cache, and the softmax is rescaled as its maximum grows.
-// Those shortcuts, and skipping hidden keys, hold for values of ordinary size. Other blocks are done again
-// plainly.
+// Flash attention. Queries stand in the lanes of 1 to 4 vectors. Both products then read keys and values one
+// float at a time, where they lie, so nothing is packed, any head size suits, and the softmax needs no sum
+// across lanes. Keys come in blocks whose scores fit the L1 cache, and the softmax is rescaled as its maximum
+// grows. Those shortcuts, and skipping hidden keys, hold for values of ordinary size. Other blocks are
+// computed again by the definition.
 #include "cpu/kernels/attention.h"
 
 #include "cpu/kernels/functions.h"
@@ -15,13 +15,13 @@ constexpr int kVectors = kIsa == Isa::avx512 || HWY_ARCH_ARM_A64 ? 4 : 2, kRows 
 constexpr int64_t kKeys = AttentionKernels::kKeys;
 constexpr float kLowest = -__FLT_MAX__;
 
-// c[r] = c[r] * keep + the sum over i of a[r, i] * b[i]. Rows of b and c have kV vectors.
+// c[r] = c[r] * rescale + the sum over i of a[r, i] * b[i]. Rows of b and c have kV vectors.
 struct Product {
   const float* a;
   int64_t row_stride, step, depth;
   const float* b;
   float* c;
-  const float* keep;  // null to overwrite c
+  const float* rescale;  // null to overwrite c
 };
 
 template <int kV, int kR>
@@ -32,7 +32,7 @@ HWY_NOINLINE void multiply_tile(const Product& p, int64_t row) {
   Vec sums[kR][kV];
 #pragma GCC unroll 24
   for (int i = 0; i < kR * kV; ++i) {
-    sums[i / kV][i % kV] = p.keep ? load(c + i * kLanes) * load(p.keep + i % kV * kLanes) : splat(0);
+    sums[i / kV][i % kV] = p.rescale ? load(c + i * kLanes) * load(p.rescale + i % kV * kLanes) : splat(0);
   }
   const float* end = b + p.depth * kV * kLanes;
   do {
@@ -150,7 +150,7 @@ class Lanes {
       hide_later_keys(first, count);
       exponentiate(first, count);
       const float* values = a_.value + first * a_.value_stride;
-      multiply<kV>({values, 1, a_.value_stride, count, scores_, sums_, first > 0 ? keep_ : nullptr},
+      multiply<kV>({values, 1, a_.value_stride, count, scores_, sums_, first > 0 ? rescale_ : nullptr},
                    a_.value_depth);
     }
     return write_results() && is_ordinary_from(a_, a_.keep.data || has_blind_query() ? 0 : keys);
@@ -213,7 +213,7 @@ class Lanes {
              [&](int64_t, int64_t i, float* at) { peak[i / kLanes] = hn::Max(load(at), peak[i / kLanes]); });
 #pragma GCC unroll 4
     for (int v = 0; v < kV; ++v) {
-      store(exp_nonpositive(load(peak_ + v * kLanes) - peak[v]), keep_ + v * kLanes);
+      store(exp_nonpositive(load(peak_ + v * kLanes) - peak[v]), rescale_ + v * kLanes);
       store(peak[v], peak_ + v * kLanes);
       total[v] = splat(0);
     }
@@ -228,11 +228,12 @@ class Lanes {
     });
 #pragma GCC unroll 4
     for (int v = 0; v < kV; ++v) {
-      store(hn::MulAdd(load(total_ + v * kLanes), load(keep_ + v * kLanes), total[v]), total_ + v * kLanes);
+      store(hn::MulAdd(load(total_ + v * kLanes), load(rescale_ + v * kLanes), total[v]),
+            total_ + v * kLanes);
     }
   }
 
-  // The guard gives such a query zeros, which is right unless a value is not finite.
+  // guarded_attention gives zeros to a query that sees no key, which is right unless a value is not finite.
   bool has_blind_query() const {
     for (int64_t i = 0; a_.guarded && i < a_.queries; ++i) {
       if (!(total_[i] > 0)) return true;
@@ -259,7 +260,7 @@ class Lanes {
 
   const AttentionBlock& a_;
   float *queries_, *sums_, *scores_, *mask_;
-  alignas(64) float peak_[kWidth], total_[kWidth], keep_[kWidth];
+  alignas(64) float peak_[kWidth], total_[kWidth], rescale_[kWidth];
 };
 
 // With both masks, but not the causal one.
@@ -308,7 +309,7 @@ bool attend_one(const AttentionBlock& a, int64_t row, float* scratch) {
       scratch[j] = score_of(a, row, first + j);
       peak = scratch[j] > peak ? scratch[j] : peak;
     }
-    const Vec keep = exp_nonpositive(splat(before - peak));
+    const Vec rescale = exp_nonpositive(splat(before - peak));
     Vec sum = splat(0);
     for_vectors(count, [&](int64_t j, int64_t n) {
       const Vec weight =
@@ -316,9 +317,9 @@ bool attend_one(const AttentionBlock& a, int64_t row, float* scratch) {
       store(weight, scratch + j);
       sum = sum + weight;
     });
-    total = total * hn::GetLane(keep) + hn::ReduceSum(kF, sum);
+    total = total * hn::GetLane(rescale) + hn::ReduceSum(kF, sum);
     for_vectors(a.value_depth, [&](int64_t i, int64_t n) {
-      Vec even = first > 0 ? load(out + i, n) * keep : splat(0), odd = splat(0);
+      Vec even = first > 0 ? load(out + i, n) * rescale : splat(0), odd = splat(0);
       const auto term = [&](int64_t j, Vec onto) {
         return hn::MulAdd(splat(scratch[j]), load(values + j * a.value_stride + i, n), onto);
       };

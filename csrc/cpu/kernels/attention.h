@@ -1,4 +1,4 @@
-// Attention for one head and a few queries, without storing more than a block of its scores.
+// Flash attention for one head and a few queries: only one block of scores is stored at a time.
 #pragma once
 
 #include <cstdint>
@@ -20,8 +20,8 @@ struct AttentionBlock {
   float scale;
   int64_t last_key;  // that the first query sees; each further query sees one more
   bool guarded;      // NaN weights count as zeros
-  // Shared by the blocks that read these keys, and `keys` at first: the keys and values from here on were
-  // found to be of ordinary size, so each is looked at once.
+  // The keys and values from this index on are known to be of ordinary size. It starts at `keys`, and the
+  // blocks that read these keys share it, so that each key is checked once.
   int64_t* ordinary_from;
 };
 

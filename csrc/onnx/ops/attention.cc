@@ -134,9 +134,9 @@ Value free_blind_queries(Attention& attention) {
   Attention all = attention;
   if (all.causal_offset) {
     const Value start = all.query.builder().integer(*all.causal_offset, DType::int32);
-    all.allow_window(positions_from(start, all.query.dim(2)), -1, 0);
+    all.allow_window(positions_from(start, all.query.dim(2)), /*before=*/-1, /*after=*/0);
   }
-  const Value blind = mil::equal(mil::reduce_max(all.bias, {3}, true), like(all.bias, kMasked));
+  const Value blind = mil::equal(mil::reduce_max(all.bias, {3}, /*keep_dims=*/true), like(all.bias, kMasked));
   if (blind.constant() && !blind.ints().contains(1)) return {};
   attention.bias = mil::select(blind, like(all.bias, 0), all.bias);
   return blind;

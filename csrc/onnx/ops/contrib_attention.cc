@@ -53,7 +53,7 @@ struct MaskedHeads {
 class SelfAttention {
  public:
   SelfAttention(Node& node, size_t mask)
-      : form_(node), sizes_(node.ints("qkv_hidden_sizes")), has_present_(node.has_output(1)) {
+      : masked_(node), sizes_(node.ints("qkv_hidden_sizes")), has_present_(node.has_output(1)) {
     if (!sizes_.empty() && sizes_.size() != 3) node.refuse("its qkv_hidden_sizes are not three");
     if (node.flag("do_rotary")) node.refuse("it rotates without tables");
     if (node.flag("past_present_share_buffer")) node.refuse("its past and present share a buffer");
@@ -67,24 +67,24 @@ class SelfAttention {
     expect_rank(past, 5, "the past");
     const int64_t total = projected.dim(-1), size = sizes_.empty() ? total / 3 : sizes_[0];
     const auto part = [&](int64_t begin, int64_t end) {
-      return split_heads(slice(projected, -1, begin, end), form_.heads);
+      return split_heads(slice(projected, -1, begin, end), masked_.heads);
     };
     const auto earlier = [&](int64_t i) { return past ? squeeze(slice(past, 0, i, i + 1), 0) : Value(); };
     const Value key = after_past(earlier(0), part(size, 2 * size));
     const Value value = after_past(earlier(1), part(2 * size, total));
-    const Value y = form_.attend(part(0, size), key, value, past ? past.dim(3) : 0, mask, bias).output();
+    const Value y = masked_.attend(part(0, size), key, value, past ? past.dim(3) : 0, mask, bias).output();
     if (!has_present_) return merge_heads(y);
     return {merge_heads(y), mil::concat({unsqueeze(key, 0), unsqueeze(value, 0)}, 0)};
   }
 
  private:
-  MaskedHeads form_;
+  MaskedHeads masked_;
   Ints sizes_;
   bool has_present_;
 };
 
 Emitter attention(Node& node) {
-  return [attend = SelfAttention(node, 3)](Builder&, Inputs in) {
+  return [attend = SelfAttention(node, /*mask=*/3)](Builder&, Inputs in) {
     expect_rank(in[1], 2, "the weights");
     const Value projected = dot(in[0], in[1]);
     return attend(in[2] ? projected + in[2] : projected, in[3], in[4], in[5]);
@@ -92,7 +92,7 @@ Emitter attention(Node& node) {
 }
 
 Emitter quantized_attention(Node& node) {
-  return [attend = SelfAttention(node, 5)](Builder&, Inputs in) {
+  return [attend = SelfAttention(node, /*mask=*/5)](Builder&, Inputs in) {
     expect_rank(in[1], 2, "the weights");
     return attend(multiply_to_float(in[0], in[1], in[3], in[4], in[6], in[7], in[2]), in[5], in[8], {});
   };
@@ -106,7 +106,7 @@ Value unpack(Value packed, int64_t index) {
 }
 
 Emitter multi_head_attention(Node& node) {
-  const MaskedHeads form(node);
+  const MaskedHeads masked(node);
   if (node.has_input(8) || node.has_input(9)) node.refuse("its past and present share a buffer");
   const bool shows_scores = node.has_output(3);
   return [=](Builder&, Inputs in) -> Outputs {
@@ -122,10 +122,10 @@ Emitter multi_head_attention(Node& node) {
       if (part.rank() == 4) continue;  // from a cache, with its bias
       if (in[3]) part = part + slice(in[3], 0, start, start + part.dim(-1));
       start += part.dim(-1);
-      part = split_heads(part, form.heads);
+      part = split_heads(part, masked.heads);
     }
     const Value key = after_past(in[6], parts[1]), value = after_past(in[7], parts[2]);
-    const Attention attention = form.attend(parts[0], key, value, in[6] ? in[6].dim(2) : 0, in[4], in[5]);
+    const Attention attention = masked.attend(parts[0], key, value, in[6] ? in[6].dim(2) : 0, in[4], in[5]);
     if (!shows_scores) return {merge_heads(attention.output()), key, value};
     const Attention::Stages stages = attention.written_out();
     return {merge_heads(stages.output), key, value, stages.masked};

@@ -109,7 +109,7 @@ Complex transform(Builder& b, const Complex& x, int64_t bins) {
       .with_length(bins);
 }
 
-// From ONNX's form, whose last axis holds the real part and perhaps the imaginary one.
+// From ONNX's layout, whose last axis holds the real part and perhaps the imaginary one.
 Complex parts_of(Value x) {
   if (x.rank() < 2 || x.dim(-1) < 1 || x.dim(-1) > 2)
     fail(x.type(), " is neither a real nor a complex signal");

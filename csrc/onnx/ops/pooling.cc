@@ -1,5 +1,5 @@
-// Pooling and unpooling. MIL's pools have no dilation and give no indices, so those forms combine strided
-// slices, one axis at a time.
+// Pooling and unpooling. MIL's pools have no dilation and give no indices, so pools with either combine
+// strided slices, one axis at a time.
 #include <cmath>
 
 #include "mil/ops/convolution.h"
@@ -122,7 +122,8 @@ Emitter max_pool(Node& node) {
 
 // The mean over the whole window, with all padding as zeros.
 Value window_mean(Value x, const Pool& p) {
-  if (!p.dilated()) return mil::avg_pool(x, p.kernel, p.strides, p.pad, false);
+  if (!p.dilated())
+    return mil::avg_pool(x, p.kernel, p.strides, p.pad, /*exclude_padding_from_average=*/false);
   return p.fold(x / static_cast<double>(mil::product(p.kernel)), mil::add, 0);
 }
 
@@ -140,7 +141,8 @@ Emitter average_pool(Node& node) {
       x = pad_last_axes(x, p.pad);
       p.pad = p.overhang;
     }
-    if (!p.dilated()) return mil::avg_pool(x, p.kernel, p.strides, p.pad, true);
+    if (!p.dilated())
+      return mil::avg_pool(x, p.kernel, p.strides, p.pad, /*exclude_padding_from_average=*/true);
     const Value ones = mil::with_rank(mil::full(mil::like(x, 1), spatial_sizes(x.shape())), x.rank());
     return p.fold(x, mil::add, 0) / mil::maximum(p.fold(ones, mil::add, 0), mil::like(x, 1));
   };
@@ -168,7 +170,7 @@ Emitter lp_pool(Node& node) {
 }
 
 Value over_space(const mil::Reduce& reduce, Value x) {
-  return reduce(x, mil::iota(2, 2 + spatial_sizes(x.shape()).size()), true);
+  return reduce(x, mil::iota(2, 2 + spatial_sizes(x.shape()).size()), /*keep_dims=*/true);
 }
 
 template <const mil::Reduce& kReduce>
@@ -196,8 +198,8 @@ Emitter max_unpool(Node& node) {
     if (in[2]) shape = in[2].ints();
     const Value zeros = mil::full(mil::like(x, 0), {mil::product(shape)});
     const Ints flat{x.count()};
-    return mil::reshape(mil::scatter(zeros, mil::reshape(in[1], flat), mil::reshape(x, flat), 0, "update"),
-                        shape);
+    return mil::reshape(
+        mil::scatter(zeros, mil::reshape(in[1], flat), mil::reshape(x, flat), /*axis=*/0, "update"), shape);
   };
 }
 

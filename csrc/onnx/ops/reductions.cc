@@ -130,7 +130,7 @@ Value mean(Value x, const Ints& axes, bool keep) {
 // The largest element is taken out first so that exp cannot overflow, unless it is infinite itself.
 Value log_sum_exp(Value x, const Ints& axes, bool keep) {
   x = mil::cast(x, DType::fp32);
-  const Value largest = mil::reduce_max(x, axes, true);
+  const Value largest = mil::reduce_max(x, axes, /*keep_dims=*/true);
   const Value finite = mil::less(mil::abs(largest), like(x, std::numeric_limits<double>::infinity()));
   const Value shift = mil::select(finite, largest, like(x, 0));
   const Value rest = log_sum(mil::exp(x - shift), axes, keep);

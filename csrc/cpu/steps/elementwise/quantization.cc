@@ -1,4 +1,4 @@
-// Kernels that convert between floats and quantised integers.
+// Steps that convert between floats and quantised integers.
 #include "cpu/steps/elementwise/quantization.h"
 
 #include <cmath>

@@ -1,4 +1,4 @@
-// Kernels for reductions, softmax and the normalisations over last axes.
+// Steps for reductions, softmax and the normalisations over last axes.
 #include "mil/ops/reduction.h"
 
 #include <limits>

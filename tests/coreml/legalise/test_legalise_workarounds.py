@@ -1,4 +1,4 @@
-"""Ops that Core ML takes only in certain forms, and compressed weights."""
+"""Ops that Core ML takes only in certain ways, and compressed weights."""
 
 import numpy as np
 import pytest
