@@ -28,7 +28,7 @@ define create_venv
 $(PYTHON) -m venv $(if $(wildcard $@),,--clear) $(@D)
 endef
 
-.PHONY: demo examples test operators fuzz soak sanitize versions lint zoo bench bench-lowering apple-ops headers cross cross-macos cross-neon build
+.PHONY: demo examples test operators fuzz soak sanitize versions lint zoo bench bench-lowering bench-traffic apple-ops headers cross cross-macos cross-neon build
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-zoo build
@@ -57,6 +57,9 @@ bench: $(VENV)/.with-bench $(TORCH_VENV)/.ready build
 bench-lowering: $(VENV)/.with-bench build
 	$(BIN)/pip install --quiet onnx2coreml
 	$(BIN)/python -m benchmarks.lowering
+
+bench-traffic: $(VENV)/.with-zoo $(TORCH_VENV)/.ready build
+	$(BIN)/python -m benchmarks.traffic $(ARGS)
 
 # Apple's op tests take some expected values from torch, so they are captured in its environment.
 apple-ops: $(VENV)/.with-test $(TORCH_VENV)/.ready build
