@@ -36,21 +36,6 @@ class Profile:
     def seconds(self) -> float:
         return sum(step.seconds for step in self.steps)
 
-    def __str__(self) -> str:
-        """Totals for each kernel and output shape, the slowest first."""
-        groups: dict[tuple[str, str], list[StepTime]] = {}
-        for step in self.steps:
-            groups.setdefault((step.kernel, step.output), []).append(step)
-        lines = [f"{len(self.steps)} steps in {self.seconds * 1e3:.3f} ms"]
-        for steps in sorted(groups.values(), key=lambda steps: -sum(step.seconds for step in steps)):
-            first, seconds = steps[0], max(sum(step.seconds for step in steps), 1e-12)
-            rate = sum(step.flops for step in steps) / seconds / 1e9
-            lines.append(
-                f"{seconds * 1e3:9.3f} ms {seconds / max(self.seconds, 1e-12):6.1%} {rate:7.1f} GFLOP/s "
-                f"{len(steps):4} × {first.kernel} {first.output}  {first.node}"
-            )
-        return "\n".join(lines)
-
 
 def profile(session: onnxruntime.InferenceSession, feeds: Mapping[str, Any], runs: int = 5) -> Profile:
     """Run the session `runs` times and return the fastest run's steps. Nobody else may be running it."""
