@@ -1,7 +1,5 @@
 """What `report` and `explain` have in common: how a result prints, and the nodes that were left out."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import html

@@ -1,7 +1,5 @@
 """Reads a model's graph and inputs, or says what is wrong with its files, which ONNX Runtime does not."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Makes the plugin library known to ONNX Runtime."""
 
-from __future__ import annotations
-
 import re
 import sys
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Writes a whole ONNX model as a Core ML package, for apps that run it without ONNX Runtime."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

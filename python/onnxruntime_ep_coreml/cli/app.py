@@ -1,7 +1,5 @@
 """The list of commands, and the one place where an error becomes a line and an exit code."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

@@ -1,7 +1,5 @@
 """The flags that commands share, and how their values are read."""
 
-from __future__ import annotations
-
 import difflib
 import re
 import unicodedata

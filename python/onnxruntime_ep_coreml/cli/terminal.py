@@ -1,7 +1,5 @@
 """What the commands print, and how they end. Results go to standard output, all else to standard error."""
 
-from __future__ import annotations
-
 import enum
 import json
 import re

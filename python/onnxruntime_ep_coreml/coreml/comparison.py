@@ -1,7 +1,5 @@
 """Compares Core ML's results with the CPU back end's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Starts a script so that all its Python processes prefer the provider, and gathers their reports."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal

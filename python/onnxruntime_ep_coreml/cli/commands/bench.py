@@ -1,7 +1,5 @@
 """`ort-coreml bench`."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """`ort-coreml doctor`."""
 
-from __future__ import annotations
-
 import os
 import platform
 from collections.abc import Iterator

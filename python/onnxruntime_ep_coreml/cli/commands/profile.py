@@ -1,7 +1,5 @@
 """`ort-coreml profile`."""
 
-from __future__ import annotations
-
 import json
 import logging
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """`ort-coreml run`."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import sys

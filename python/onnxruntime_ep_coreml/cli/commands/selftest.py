@@ -1,7 +1,5 @@
 """`ort-coreml selftest`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """`ort-coreml verify`."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Reads real inputs from NumPy's files, JSON, CSV and ONNX's test-data folders."""
 
-from __future__ import annotations
-
 import csv
 import json
 import math

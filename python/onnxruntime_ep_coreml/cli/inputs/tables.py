@@ -1,7 +1,5 @@
 """Reads a table of numbers, as spreadsheets, pandas and numpy.savetxt write it."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections.abc import Iterator

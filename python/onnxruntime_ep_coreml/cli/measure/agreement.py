@@ -1,7 +1,5 @@
 """Decides whether the provider's outputs agree with those of ONNX Runtime's CPU provider."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Finds what each ONNX node costs: by timing it on the CPU, or from Core ML's compute plan."""
 
-from __future__ import annotations
-
 import json
 import tempfile
 from collections import defaultdict, deque

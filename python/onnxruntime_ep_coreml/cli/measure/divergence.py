@@ -4,8 +4,6 @@ Each probe cuts the model after one node. Making every value an output instead w
 choices of precision that are under suspicion.
 """
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Tries the options that can matter on this machine, and picks the fastest that stays accurate."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 

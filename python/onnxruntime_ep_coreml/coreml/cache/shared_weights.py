@@ -1,7 +1,5 @@
 """Writes a package into the cache, linked to one weight file with the partition's other packages."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The file operations that keep the cache sound between processes and after a crash."""
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os

@@ -1,7 +1,5 @@
 """The calls that compile, load and plan. As a program, it is the child process that compiler.py starts."""
 
-from __future__ import annotations
-
 import importlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Runs Apple's compiler in a child process: it holds the GIL for as long as it works and can abort."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

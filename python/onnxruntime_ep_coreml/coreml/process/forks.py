@@ -1,7 +1,5 @@
 """What a fork means for Core ML and for our locks."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import threading

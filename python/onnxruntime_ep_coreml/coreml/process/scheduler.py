@@ -1,7 +1,5 @@
 """The process's one background compiler: a job at a time, the hottest first."""
 
-from __future__ import annotations
-
 import atexit
 import logging
 import os
