@@ -77,7 +77,6 @@ constexpr ListedPass kPipeline[] = {
     {use_bfloat16, "to_bfloat16"},  // takes convolutions only once their channels are last
     // The rest join ops in place, so every product must have its final form.
     {join_epilogues, "epilogues"},
-    {join_narrow_epilogues, "narrow_epilogues"},
     {read_through_views, "attention_views"},
 #ifdef COREML_EP_HAS_XNNPACK
     {delegate_to_xnnpack, "xnnpack"},  // last, since it takes a product with its epilogue

@@ -73,7 +73,7 @@ HWY_NOINLINE void multiply_with(const PanelProduct p) {
   }
 }
 
-template <int kFold, int kVectors = kMaxNarrowVectors>
+template <int kFold, int kVectors = kMaxThinVectors>
 void multiply_folded(const PanelProduct& p) {
   if constexpr (kVectors > 1) {
     if (p.columns * kFold <= (kVectors - 1) * kLanes) return multiply_folded<kFold, kVectors - 1>(p);
@@ -88,8 +88,8 @@ void multiply(const PanelProduct& p, int64_t fold) {
 }  // namespace
 
 template <>
-const NarrowKernels& table_for<NarrowKernels, kIsa>() {
-  static constexpr NarrowKernels table{multiply};
+const ThinKernels& table_for<ThinKernels, kIsa>() {
+  static constexpr ThinKernels table{multiply};
   return table;
 }
 

@@ -6,9 +6,9 @@
 
 namespace coreml_ep::cpu {
 
-inline constexpr int kMaxNarrowVectors = 3;
+inline constexpr int kMaxThinVectors = 3;
 
-struct NarrowKernels {
+struct ThinKernels {
   // `fold` is 2, 4 or a vector's lanes, and divides the depth. b is [k / fold, columns, fold], with each row
   // padded to whole vectors. The residual has the result's stride.
   void (*multiply)(const PanelProduct& product, int64_t fold);

@@ -1,33 +1,10 @@
 #include "cpu/ops/channels_last.h"
 
-#include "cpu/steps/conv/transposed_repair.h"
-#include "mil/ops/convolution.h"
 #include "mil/ops/tensor.h"
 #include "mil/weight_values.h"
 
 namespace coreml_ep::cpu {
 namespace {
-
-Shape input_sizes(const Op& op) { return op[0].shape().first(op[0].rank() - 1).from(1); }
-
-Shape kernel_sizes(const Op& op) {
-  if (op.is(pool_last)) return op.ints("kernel_sizes");
-  const Shape& weight = op[kWeight].shape();
-  return op.is(depthwise_last) ? weight.first(weight.size() - 1) : weight.from(2);
-}
-
-Shape output_sizes(const Op& op) {
-  const Shape in = input_sizes(op);
-  return mil::window_output(in, kernel_sizes(op), op.ints("strides"), op.ints("pad"),
-                            op.is(pool_last) ? Ints(in.size(), 1) : op.ints("dilations"));
-}
-
-void add_output(const Op& op, int64_t channels, mil::OutputTypes& out) {
-  Shape shape = output_sizes(op);
-  shape.insert(0, op[0].dim(0));
-  shape.push_back(channels);
-  out.add(DType::fp32, shape);
-}
 
 // Puts `dilation - 1` zeros between the taps of each spatial axis.
 Value dilate(Value weight, const Ints& dilations) {
@@ -82,18 +59,16 @@ Value interleave_phases(Value y, const Ints& strides, int64_t groups) {
 
 }  // namespace
 
-void detail::conv_last_type(const Op& op, mil::OutputTypes& out) {
-  add_output(op, op[kWeight].dim(op.is(depthwise_last) ? -1 : 0), out);
+void detail::pool_last_type(const Op& op, mil::OutputTypes& out) {
+  out.add(op[0].dtype(), op.record<Pooling>().window.output_shape(op[0], op[0].dim(-1)));
 }
-void detail::pool_last_type(const Op& op, mil::OutputTypes& out) { add_output(op, op[0].dim(-1), out); }
+
 void detail::moments_last_type(const Op& op, mil::OutputTypes& out) {
   Shape shape = op[0].shape();
   std::fill(shape.begin() + 1, shape.end() - 1, 1);
   out.add(DType::fp32, shape);
   out.add(DType::fp32, shape);
 }
-
-Window window_of(const Op& op) { return {op, input_sizes(op), output_sizes(op), kernel_sizes(op)}; }
 
 Value to_channels_last(Value x) { return mil::move_axis(x, 1, -1); }
 Value to_channels_first(Value x) { return mil::move_axis(x, -1, 1); }
@@ -104,28 +79,31 @@ Value repeat_channels(Value x, int64_t times) {
   return times == 1 ? x : mil::reshape(mil::tile(mil::reshape(x, {x.count(), 1}), {1, times}), shape);
 }
 
-Value convolve_last(Value x, Value weight, Value bias, const Ints& strides, const Ints& pad,
-                    const Ints& dilations, int64_t groups) {
+Value convolve_last(Value x, Value weight, Value bias, const Sliding& sliding, int64_t groups) {
   // The kernels skip taps over padding, but zero times an infinity or a NaN is NaN.
-  if (const Ints none(pad.size(), 0); pad != none && !mil::is_finite(weight)) {
+  if (const Ints none(sliding.pad.size(), 0); sliding.pad != none && !mil::is_finite(weight)) {
     Ints amounts{0, 0};
-    amounts.append(pad);
+    amounts.append(sliding.pad);
     amounts.append(Ints{0, 0});
-    return convolve_last(mil::pad(x, amounts, "constant", 0), weight, bias, strides, none, dilations, groups);
+    return convolve_last(mil::pad(x, amounts, "constant", 0), weight, bias,
+                         {sliding.strides, none, sliding.dilations}, groups);
   }
-  if (groups == 1 || weight.dim(1) > 1) {
-    return conv_last(x, weight, bias, {}, {}, 0, 0, 0, strides, pad, dilations, groups);
+  Product p{.def = &conv_last, .x = x, .weight = weight, .bias = bias};
+  p.params = {.window = window_over(x, weight.shape().from(2), sliding), .groups = groups};
+  if (groups > 1 && weight.dim(1) == 1) {
+    p.def = &depthwise_last;
+    p.params.groups = weight.dim(0);
+    p.x = repeat_channels(x, weight.dim(0) / groups);
+    p.weight = mil::move_axis(mil::squeeze(weight, 1), 0, -1);
   }
-  const int64_t channels = weight.dim(0);
-  return depthwise_last(repeat_channels(x, channels / groups), mil::move_axis(mil::squeeze(weight, 1), 0, -1),
-                        bias, {}, {}, 0, 0, 0, strides, pad, dilations, channels);
+  return p.emit();
 }
 
 namespace {
 
 // The outputs at each offset within a stride are a plain convolution of the input.
-Value convolve_by_phase(Value x, Value weight, Value bias, const Ints& strides, const Ints& pad,
-                        const Ints& dilations, int64_t groups) {
+Value convolve_by_phase(Value x, Value weight, Value bias, const Sliding& sliding, int64_t groups) {
+  const auto& [strides, pad, dilations] = sliding;
   const size_t axes = strides.size();
   Ints zeros(axes, 1), gaps = dilations, margins;
   for (size_t i = 0; i < axes; ++i) {
@@ -149,20 +127,21 @@ Value convolve_by_phase(Value x, Value weight, Value bias, const Ints& strides, 
     bias = mil::tile(mil::reshape(bias, {groups, weight.dim(1)}), {1, mil::product(strides)});
     bias = mil::reshape(bias, {bias.count()});
   }
-  const Value y = convolve_last(x, filters, bias, Ints(axes, 1), margins, gaps, groups);
+  const Value y = convolve_last(x, filters, bias, {Ints(axes, 1), margins, gaps}, groups);
   return mil::slice_by_index(interleave_phases(y, strides, groups), begin, end, Ints(axes + 2, 1));
 }
 
 }  // namespace
 
-Value convolve_transposed_last(Value x, Value weight, Value bias, const Ints& strides, const Ints& pad,
-                               const Ints& dilations, int64_t groups) {
-  const Value y = convolve_by_phase(x, weight, bias, strides, pad, dilations, groups);
+Value convolve_transposed_last(Value x, Value weight, Value bias, const Sliding& sliding, int64_t groups) {
+  const auto& [strides, pad, dilations] = sliding;
+  const Value y = convolve_by_phase(x, weight, bias, sliding, groups);
   bool adds_zero_taps = false;
   for (size_t i = 0; i < strides.size(); ++i)
     adds_zero_taps |= strides[i] > 1 && (weight.dim(2 + i) % strides[i] != 0 || dilations[i] > 1);
   if (!adds_zero_taps && mil::is_finite(weight)) return y;
-  return repair_transposed(y, x, weight, bias, strides, pad, dilations, groups);
+  return repair_transposed(y, x, weight, bias,
+                           Window(sliding, spatial_sizes(y), spatial_sizes(x), weight.shape().from(2)));
 }
 
 }  // namespace coreml_ep::cpu

@@ -2,7 +2,6 @@
 // next one cancels if it can work with channels last too, so only those at a region's edges remain.
 #include "cpu/ops/channels_last.h"
 
-#include "cpu/ops/lowp_product.h"
 #include "cpu/passes/passes.h"
 #include "cpu/steps/elementwise/quantization.h"
 #include "mil/ops/convolution.h"
@@ -20,10 +19,10 @@ using Inputs = std::span<const Value>;
 constexpr int64_t kFewChannels = 8, kLongLine = 64;
 
 // Whether `x` is a transposition of something that has its channels last.
-bool is_turned(Value x) {
+bool is_channels_last(Value x) {
   const Op* op = x ? x.from(mil::transpose) : nullptr;
   if (!op || x.rank() < 3 || x.rank() > 5) return false;
-  const std::span<const int64_t> perm = op->params[0].ints;
+  const std::span<const int64_t> perm = op->param("perm").ints;
   for (int64_t axis = 2; axis < x.rank(); ++axis) {
     if (perm[axis] != axis - 1) return false;
   }
@@ -42,7 +41,7 @@ Ints moved_list(Ints list, int64_t each = 1) {
 // over the result for each further part, so it suits results that are much smaller than the input.
 Value convolve_parts(const Op& op, Inputs in) {
   constexpr int64_t kWorthSplitting = 128 << 10;  // floats; a smaller copy stays in cache
-  const Op* joined = is_turned(in[0]) ? (*in[0].producer())[0].from(mil::concat) : nullptr;
+  const Op* joined = is_channels_last(in[0]) ? (*in[0].producer())[0].from(mil::concat) : nullptr;
   if (!joined || joined->integer("axis") != in[0].rank() - 1 || op[0].uses() != 1 ||
       op.integer("groups") != 1)
     return {};
@@ -52,9 +51,8 @@ Value convolve_parts(const Op& op, Inputs in) {
   Value sum;
   int64_t first = 0;
   for (const Value part : joined->inputs) {
-    const Value y =
-        convolve_last(part, mil::slice(in[1], 1, first, first + part.dim(-1)), sum ? Value() : in[2],
-                      op.ints("strides"), op.ints("pad"), op.ints("dilations"), 1);
+    const Value y = convolve_last(part, mil::slice(in[1], 1, first, first + part.dim(-1)),
+                                  sum ? Value() : in[2], sliding_of(op), /*groups=*/1);
     sum = sum ? sum + y : y;
     first += part.dim(-1);
   }
@@ -75,23 +73,25 @@ bool suits_planes(const Op& op) {
 
 Value convolution(const Op& op, Inputs in) {
   if (const Value sum = op.is(mil::conv) ? convolve_parts(op, in) : Value()) return sum;
-  if ((suits_planes(op) && !is_turned(in[0])) || in[0].count() == 0) return {};
+  if ((suits_planes(op) && !is_channels_last(in[0])) || in[0].count() == 0) return {};
   const auto convolve = op.is(mil::conv) ? convolve_last : convolve_transposed_last;
-  return to_channels_first(convolve(to_channels_last(in[0]), in[1], in[2], op.ints("strides"), op.ints("pad"),
-                                    op.ints("dilations"), op.integer("groups")));
+  return to_channels_first(
+      convolve(to_channels_last(in[0]), in[1], in[2], sliding_of(op), op.integer("groups")));
 }
 
 Value pool(const Op& op, Value x) {
-  if ((suits_planes(op) && !is_turned(x)) || x.count() == 0) return {};
+  if ((suits_planes(op) && !is_channels_last(x)) || x.count() == 0) return {};
   const bool average = op.is(mil::avg_pool);
-  return to_channels_first(pool_last(to_channels_last(x), op.ints("kernel_sizes"), op.ints("strides"),
-                                     op.ints("pad"), average,
-                                     average && op.flag("exclude_padding_from_average")));
+  const Value last = to_channels_last(x);
+  return to_channels_first(
+      pool_last(last, {.window = window_over(last, op.ints("kernel_sizes"), sliding_of(op)),
+                       .average = average,
+                       .exclude_padding = average && op.flag("exclude_padding_from_average")}));
 }
 
 Value elementwise(const Op& op, Inputs in) {
   const Shape& shape = op.output().shape();
-  if (std::ranges::none_of(in, [&](Value v) { return is_turned(v) && v.shape() == shape; })) return {};
+  if (std::ranges::none_of(in, [&](Value v) { return is_channels_last(v) && v.shape() == shape; })) return {};
   Values operands;
   for (const Value v : in) {
     operands.push_back(v.rank() == 0 ? v : to_channels_last(mil::with_rank(v, op.output().rank())));
@@ -100,9 +100,9 @@ Value elementwise(const Op& op, Inputs in) {
 }
 
 Value concat(const Op& op, Inputs in) {
-  int64_t turned = 0;
-  for (const Value part : in) turned += is_turned(part) ? part.count() : 0;
-  if (2 * turned < op.output().count()) return {};
+  int64_t moved = 0;
+  for (const Value part : in) moved += is_channels_last(part) ? part.count() : 0;
+  if (2 * moved < op.output().count()) return {};
   Values parts;
   for (const Value part : in) parts.push_back(to_channels_last(part));
   return to_channels_first(mil::concat(parts, moved_axis(op.integer("axis"), op.output().rank())));
@@ -122,11 +122,12 @@ Value upsample(const Op& op, Value x) {
   return to_channels_first(mil::reshape(tiled, moved_list(op.output().shape())));
 }
 
-// The turned tensor that `x` is, or of which it is a view [N, groups of channels, ...]; or null.
+// The channels-last tensor that `x` is, or of which it is a view [N, groups of channels, ...]; or null.
 Value grouped(Value x) {
   const Op* view = x.from(mil::reshape);
   const Value source = view ? (*view)[0] : x;
-  return is_turned(source) && x.rank() > 2 && x.dim(0) == source.dim(0) && source.dim(1) % x.dim(1) == 0
+  return is_channels_last(source) && x.rank() > 2 && x.dim(0) == source.dim(0) &&
+                 source.dim(1) % x.dim(1) == 0
              ? source
              : Value();
 }
@@ -172,7 +173,7 @@ Value along_moved_axes(const Op& op, Inputs in) {
   return mil::reshape(to_channels_first(mil::emit(arguments)[0]), op.output().shape());
 }
 
-// What stands for an op whose first operand is turned, if it can read that operand as it is.
+// What stands for an op whose first operand has its channels last, if it can read that operand as it is.
 Value follow(const Op& op, Inputs in) {
   const Value x = in[0];
   if (affine_of(op) || op.is(look_up)) return along_moved_axes(op, in);
@@ -198,16 +199,16 @@ Value rewritten(const Op& op, Inputs in) {
   if (is_convolution(op)) return convolution(op, in);
   if (is_pool(op)) return pool(op, in[0]);
   if (op.is(mil::layer_norm)) return normalisation(op, in);
-  if (std::ranges::none_of(in, is_turned)) return mil::is_elementwise(op) ? by_group(op, in) : Value();
+  if (std::ranges::none_of(in, is_channels_last)) return mil::is_elementwise(op) ? by_group(op, in) : Value();
   if (mil::is_elementwise(op)) return elementwise(op, in);
   if (op.is(mil::concat)) return concat(op, in);
-  return is_turned(in[0]) ? follow(op, in) : Value();
+  return is_channels_last(in[0]) ? follow(op, in) : Value();
 }
 
 // Quantised convolutions come with their channels last already.
 bool starts_region(const Op* op) {
   if (is_pool(*op)) return !suits_planes(*op);
-  return is_convolution(*op) || (op->is(narrow_product) && !op->param("kernel").ints.empty());
+  return is_convolution(*op) || (op->is(lowp_product) && op->record<ProductParams>().window.rank > 0);
 }
 
 Values quantize_dynamically(Value x) {
@@ -221,7 +222,7 @@ Values quantize_dynamically(Value x) {
 void move_channels_last(mil::Program& program, mil::Context& context, const Settings&) {
   if (std::ranges::none_of(program.ops, starts_region)) return;
   program = mil::rewrite(program, context, {[](const Op& op, Inputs in) {
-                           if (op.is(mil::dynamic_quantize) && is_turned(in[0]))
+                           if (op.is(mil::dynamic_quantize) && is_channels_last(in[0]))
                              return quantize_dynamically(in[0]);
                            const Value result = rewritten(op, in);
                            return result ? Values{result} : Values();

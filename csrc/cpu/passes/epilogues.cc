@@ -1,10 +1,13 @@
-// Joins a scale, a bias, a residual and an activation to the product or convolution that they follow.
-// Each such op is replaced by the product with a longer epilogue, and the shorter one is left unused.
-#include "cpu/ops/channels_last.h"
+// Joins the ops that follow a product or a convolution to it, as its epilogue: a scale, a bias, a residual
+// and an activation. Integer sums also take an int32 bias and the cast to floats before these, and after them
+// a quantisation and then the addition of another quantised tensor.
+#include <ranges>
+
+#include "cpu/ops/product.h"
 #include "cpu/passes/passes.h"
 #include "cpu/steps/elementwise/activation.h"
+#include "cpu/steps/elementwise/quantization.h"
 #include "mil/ops/elementwise.h"
-#include "mil/ops/linear.h"
 #include "mil/ops/quantized.h"
 #include "mil/ops/tensor.h"
 #include "mil/weight_values.h"
@@ -12,91 +15,90 @@
 namespace coreml_ep::cpu {
 namespace {
 
-// An op whose epilogue can still grow.
-struct Open {
-  mil::Arguments arguments;
-  int64_t channels;
-  int node;
-};
-
-std::optional<Open> open_producer(Value x) {
-  while (x.uses() == 1 && x.from(mil::reshape)) x = (*x.producer())[0];
-  if (x.uses() != 1 || !x.producer() || x.dtype() != DType::fp32) return std::nullopt;
-  const Op& op = *x.producer();
-  if (op.is(mil::matmul)) {
-    return Open{
-        fused_matmul.with(op[0], op[1], {}, {}, {}, 0, 0, 0, op.flag("transpose_x"), op.flag("transpose_y")),
-        x.dim(-1), op.node};
+// The place in the epilogue for `other`, which `op` adds to the result or multiplies it by; or null.
+Value* place_for(const Op& op, Value other, Product& p) {
+  // The fp32 kernels may start from the bias, and round a scale and a bias once. An exact sum would show it.
+  if (!p.is(lowp_product) && mil::is_integral(p.weight)) return nullptr;
+  const bool by_column = other.count() == p.columns() && (other.rank() == 0 || other.dim(-1) == p.columns());
+  if (other.dtype() == DType::int32) return op.is(mil::add) && by_column ? &p.sum_bias : nullptr;
+  if (op.is(mil::add)) {
+    if (by_column && !p.bias) return &p.bias;
+    return other.count() == op.output().count() ? &p.residual : nullptr;
   }
-  if (op.is(mil::linear)) {
-    return Open{fused_matmul.with(op[0], op[1], op[2], {}, {}, 0, 0, 0, false, true), x.dim(-1), op.node};
-  }
-  if (op.is(mil::matmul_blockwise)) {
-    return Open{fused_blockwise.with(op[0], op[1], op[4], {}, {}, op[2], op[3], 0, 0, 0, op.flag("round_x")),
-                x.dim(-1), op.node};
-  }
-  if (!op.is(fused_matmul) && !op.is(fused_blockwise) && !op.is(conv_last) && !op.is(depthwise_last))
-    return std::nullopt;
-  if (op.params[0].integer != static_cast<int64_t>(Activation::Kind::none)) return std::nullopt;
-  const int64_t axis = op.is(conv_last) || op.is(fused_blockwise)      ? 0
-                       : op.is(fused_matmul) && op.flag("transpose_y") ? -2
-                                                                       : -1;
-  return Open{{op.def, std::span<const Value>(op.inputs), std::span<const mil::Param>(op.params)},
-              op[kWeight].dim(axis),
-              op.node};
+  if (p.bias || p.residual || (!by_column && other.count() != 1)) return nullptr;
+  // They also scale each partial sum of a deep product. With both signs, an infinite scale would give NaN.
+  return p.is(lowp_product) || mil::is_finite(other) ? &p.scale : nullptr;
 }
 
-// Puts `other` into the epilogue, if there is a place for it.
-bool join(const Op& op, Value other, Open& open) {
-  auto& operands = open.arguments.inputs;
-  // Kernels may start from the bias, scale partial sums, and round a scale and a bias once. An exact sum
-  // would show it.
-  if (mil::is_integral(operands[kWeight])) return false;
-  const bool by_channel =
-      other.count() == open.channels && (other.rank() == 0 || other.dim(-1) == open.channels);
-  if (op.is(mil::mul)) {
-    if (operands[kScale] || operands[kBias] || operands[kResidual] || !(by_channel || other.scalar()))
+// Puts `op`, the only user of the product's `result`, into the epilogue if there is a place for it.
+bool join(const Op& op, Value result, Product& p) {
+  if (op.output().count() != result.count()) return false;
+  if (op.is(mil::reshape)) return true;
+  if (op.is(mil::cast)) return result.dtype() == DType::int32 && op.output().dtype() == DType::fp32;
+  if (const auto output = op.is(mil::quantize) ? affine_of(op) : std::nullopt) {
+    if (p.x.dtype() == DType::fp32 || p.residual || !bounds_of(p.params.activation) || !(output->scale > 0))
       return false;
-    // Partial sums of both signs, each times infinity, would add up to NaN.
-    if (other.constant() && !mil::is_finite(other)) return false;
-    operands[kScale] = other;
+    p.params.output = *output;
     return true;
   }
-  const Operand place = by_channel && !operands[kBias] ? kBias : kResidual;
-  if (operands[place] || (place == kResidual && other.count() != op.output().count())) return false;
-  operands[place] = other;
-  return true;
-}
-
-std::optional<Open> with_epilogue(const Op& op) {
+  if (p.params.activation.kind != Activation::Kind::none || mil::is_byte(result.dtype())) return false;
   if (op.is(mil::add) || op.is(mil::mul)) {
-    // The later operand goes first, since the other one is there already.
-    const size_t later = op[1].id() > op[0].id() ? 1 : 0;
-    for (const size_t i : {later, 1 - later}) {
-      auto open = op[i].count() == op.output().count() ? open_producer(op[i]) : std::nullopt;
-      if (open && join(op, op[1 - i], *open)) return open;
-    }
-    return std::nullopt;
+    const Value other = op[op[0] == result ? 1 : 0];
+    Value* place = place_for(op, other, p);
+    if (!place || *place) return false;
+    *place = other;
+    return true;
   }
   const auto activation = activation_of(op);
-  auto open = activation ? open_producer(op[0]) : std::nullopt;
-  if (open) {
-    open->arguments.params[0].integer = static_cast<int64_t>(activation->kind);
-    open->arguments.params[1].real = activation->alpha;
-    open->arguments.params[2].real = activation->beta;
+  if (activation) p.params.activation = *activation;
+  return activation.has_value();
+}
+
+// Joins quantize(dequantize(bytes) + dequantize(other)) and returns its last op, or null if that does not
+// follow.
+Op* join_addition(Value bytes, Product& p) {
+  const Op* real = bytes.only_user();
+  const auto result = real && real->is(mil::dequantize) ? affine_of(*real) : std::nullopt;
+  const Op* sum =
+      result && result->zero_point == p.params.output.zero_point ? real->output().only_user() : nullptr;
+  if (!sum || !sum->is(mil::add) || (*sum)[0].shape() != (*sum)[1].shape()) return nullptr;
+  const Op* other = (*sum)[(*sum)[0] == real->output() ? 1 : 0].from(mil::dequantize);
+  Op* last = sum->output().only_user();
+  if (!other || !affine_of(*other) || (*other)[0].dtype() != bytes.dtype()) return nullptr;
+  if (!last || !last->is(mil::quantize) || !affine_of(*last) || last->output().dtype() != bytes.dtype())
+    return nullptr;
+  p.residual = (*other)[0];
+  p.params.addition = {*result, *affine_of(*other), *affine_of(*last)};
+  return last;
+}
+
+// Returns the last op that joined, or null. `taken` marks them by their outputs.
+Op* join_users(Product& p, std::vector<bool>& taken) {
+  Op* last = nullptr;
+  Value result = p.op->output();
+  while (Op* user = result.only_user()) {
+    if (taken[user->output().id()] || !join(*user, result, p)) break;
+    result = user->output();
+    taken[result.id()] = true;
+    if (!user->is(mil::reshape)) last = user;  // a reshape at the end costs nothing as it is
   }
-  return open;
+  Op* addition = join_addition(result, p);
+  return addition ? addition : last;
 }
 
 }  // namespace
 
 void join_epilogues(mil::Program& program, mil::Context&, const Settings&) {
+  std::vector<bool> taken(program.value_count());
   bool changed = false;
-  for (Op* op : program.ops) {
-    const auto fused = with_epilogue(*op);
-    if (!fused) continue;
-    program.replace(*op, fused->arguments);
-    op->node = fused->node;
+  // Backwards, so that the later of two products takes their sum: the other one's result is there by then.
+  for (const Op* op : program.ops | std::views::reverse) {
+    std::optional<Product> product = product_of(*op);
+    if (!product || (!product->is(lowp_product) && product->x.dtype() != DType::fp32)) continue;
+    Op* last = join_users(*product, taken);
+    if (!last) continue;
+    program.replace(*last, product->arguments());
+    last->node = op->node;
     changed = true;
   }
   if (changed) program.prune();

@@ -1,6 +1,6 @@
 // Turns products of quantised tensors into ops that work on their integers, whether the model says so with
 // integer operators or by dequantising the operands of a float one.
-#include "cpu/ops/lowp_product.h"
+#include "cpu/ops/channels_last.h"
 #include "cpu/passes/passes.h"
 #include "cpu/steps/elementwise/quantization.h"
 #include "mil/ops/convolution.h"
@@ -64,19 +64,22 @@ std::optional<Quantized> weight_of(Value x, int64_t axis) {
   return Quantized{data, flat(scale), flat(offset)};
 }
 
-Value emit(const NarrowProduct& product) { return mil::emit(product.arguments())[0]; }
-
 Value scaled(Value sums, const Quantized& x, const Quantized& weight) {
   return mil::cast(sums, DType::fp32) * (x.scale * weight.scale);
 }
 
-// The kernel takes one zero point for x, one for each column of y, and no broadcasting but of a single y.
-std::optional<NarrowProduct> as_product(Value x, Value y, Value x_zero, Value y_zero) {
+// lowp_product takes one zero point for x, one for each column of y, and no broadcasting but of a single y.
+std::optional<Product> as_product(Value x, Value y, Value x_zero, Value y_zero) {
   if (x.count() == 0 || y.count() == 0 || (x_zero && x_zero.count() > 1) || y.rank() > x.rank()) return {};
   if (y_zero && y_zero.count() > 1 && y_zero.count() != y_zero.dim(-1)) return {};
   const int64_t matrices = y.count() / y.dim(-1) / y.dim(-2);
   if (matrices > 1 && x.shape().first(x.rank() - 2) != y.shape().first(y.rank() - 2)) return {};
-  return NarrowProduct{.x = x, .weight = y, .x_zero = x_zero, .weight_zero = y_zero, .groups = matrices};
+  return Product{.def = &lowp_product,
+                 .x = x,
+                 .weight = y,
+                 .weight_zero = y_zero,
+                 .x_zero = x_zero,
+                 .params = {.groups = matrices}};
 }
 
 // The sums, with channels last. `op` has the parameters of a convolution.
@@ -87,14 +90,19 @@ Value convolve(const Op& op, Value x, Value weight, Value x_zero, Value weight_z
   const Value matrices = depthwise
                              ? mil::transpose(mil::reshape(weight, {groups, mil::product(kernel)}), {1, 0})
                              : filter_matrices(weight, groups);
-  return emit({mil::move_axis(x, 1, -1), matrices, x_zero, weight_zero, kernel, op.ints("strides"),
-               op.ints("pad"), op.ints("dilations"), groups});
+  Product p{.def = &lowp_product,
+            .x = to_channels_last(x),
+            .weight = matrices,
+            .weight_zero = weight_zero,
+            .x_zero = x_zero};
+  p.params = {.window = window_over(p.x, kernel, sliding_of(op)), .groups = groups};
+  return p.emit();
 }
 
 Value quantized_conv(const Op& op, Inputs in) {
   const Value sums = convolve(op, in[0], in[1], in[2], in[3]);
   const Value steps = mil::cast(in[4] ? sums + in[4] : sums, DType::fp32) * in[5];
-  return mil::move_axis(mil::quantize(steps, like(steps, 1), in[6], 0, in[6].dtype()), -1, 1);
+  return to_channels_first(mil::quantize(steps, like(steps, 1), in[6], /*axis=*/0, in[6].dtype()));
 }
 
 Value dequantized_conv(const Op& op, Inputs in) {
@@ -102,7 +110,7 @@ Value dequantized_conv(const Op& op, Inputs in) {
   if (!weight || in[1].count() / in[1].dim(0) > kMaxDepth) return {};
   const Quantized x = bytes_of(in[0]);
   const Value y = scaled(convolve(op, x.data, weight->data, x.zero_point, weight->zero_point), x, *weight);
-  return mil::move_axis(in[2] ? y + in[2] : y, -1, 1);
+  return to_channels_first(in[2] ? y + in[2] : y);
 }
 
 Value swapped_if(bool wanted, Value x) { return x && wanted ? mil::move_axis(x, -1, -2) : x; }
@@ -114,7 +122,7 @@ Value dequantized_matmul(const Op& op, Inputs in) {
   const Quantized x = bytes_of(in[0]);
   const auto product = as_product(swapped_if(op.flag("transpose_x"), x.data),
                                   swapped_if(transposed, weight->data), x.zero_point, weight->zero_point);
-  return product ? scaled(emit(*product), x, *weight) : Value();
+  return product ? scaled(product->emit(), x, *weight) : Value();
 }
 
 // Floats times a compressed matrix, whose blocks lie along the summed axis.
@@ -131,7 +139,8 @@ Value compressed_matmul(const Op& op, Inputs in) {
     return mil::broadcast_to(swapped_if(turn, mil::cast(parameter, DType::fp32)), blocks);
   };
   const Value data = turn ? transpose_weight((*weight)[0]) : (*weight)[0];
-  return mil::matmul_blockwise(in[0], data, by_row((*weight)[1]), by_row((*weight)[2]), {}, false);
+  return mil::matmul_blockwise(in[0], data, by_row((*weight)[1]), by_row((*weight)[2]), /*bias=*/{},
+                               /*round_x=*/false);
 }
 
 Value pool(const Op& op, Value x) {
@@ -144,10 +153,9 @@ Value pool(const Op& op, Value x) {
   if (!plain && !is_dequantized(x)) return {};
   const Quantized bytes = plain ? Quantized{(*widened)[0]} : bytes_of(x);
   if (!plain && bytes.scale.real() < 0) return {};
-  const Value last = max_pool_bytes(mil::move_axis(bytes.data, 1, -1), kernel, op.ints("strides"), pad,
-                                    Ints(kernel.size(), 1));
-  const Value y = mil::move_axis(last, -1, 1);
-  return plain ? mil::cast(y, DType::fp32) : mil::dequantize(y, bytes.scale, bytes.zero_point, 0);
+  const Value last = to_channels_last(bytes.data);
+  const Value y = to_channels_first(max_pool_bytes(last, {window_over(last, kernel, sliding_of(op))}));
+  return plain ? mil::cast(y, DType::fp32) : mil::dequantize(y, bytes.scale, bytes.zero_point, /*axis=*/0);
 }
 
 // Moves bytes in place of floats, and drops a conversion there and back.

@@ -24,7 +24,8 @@ void swap_operands(mil::Program& program, mil::Context& context, const Settings&
   if (std::ranges::none_of(program.ops, is_lopsided)) return;
   const auto swap = [](const Op& op, std::span<const Value> in) -> Values {
     if (!is_lopsided(&op)) return {};
-    return {mil::move_axis(mil::matmul(in[1], in[0], false, !op.flag("transpose_x")), -1, -2)};
+    return {mil::move_axis(
+        mil::matmul(in[1], in[0], /*transpose_x=*/false, /*transpose_y=*/!op.flag("transpose_x")), -1, -2)};
   };
   program = mil::rewrite(program, context, {swap});
 }

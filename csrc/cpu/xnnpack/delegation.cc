@@ -5,8 +5,8 @@
 
 #include "cpu/machine/isa.h"
 #include "cpu/ops/channels_last.h"
-#include "cpu/ops/lowp_product.h"
 #include "cpu/passes/passes.h"
+#include "cpu/steps/matmul/engine.h"
 #include "cpu/xnnpack/non_finite.h"
 #include "cpu/xnnpack/piece_runtime.h"
 #include "mil/mutex.h"
@@ -28,10 +28,10 @@ struct Twin : OpDef {
 };
 
 constexpr Twin kTwins[] = {
-    {cpu::conv_last, "xnnpack_conv"},      {cpu::depthwise_last, "xnnpack_depthwise"},
-    {cpu::pool_last, "xnnpack_pool"},      {mil::matmul, "xnnpack_matmul"},
-    {mil::linear, "xnnpack_linear"},       {cpu::fused_matmul, "xnnpack_fused_matmul"},
-    {cpu::narrow_product, "xnnpack_int8"},
+    {cpu::conv_last, "xnnpack_conv"},    {cpu::depthwise_last, "xnnpack_depthwise"},
+    {cpu::pool_last, "xnnpack_pool"},    {mil::matmul, "xnnpack_matmul"},
+    {mil::linear, "xnnpack_linear"},     {cpu::fused_matmul, "xnnpack_fused_matmul"},
+    {cpu::lowp_product, "xnnpack_int8"},
 };
 
 template <class T>
@@ -48,57 +48,58 @@ void swap_last_axes(mil::DType dtype, const std::byte* from, mil::AxisSplit shap
   swap_last_axes(reinterpret_cast<const float*>(from), shape, reinterpret_cast<float*>(to));
 }
 
-// Made once for all shapes, in the place of the weight's raw bytes.
-mil::Bytes filters_of(const Layer& layer) {
-  const mil::AxisSplit stored = layer.stored;
-  if (!layer.weight) return nullptr;
-  if (stored.size == 1 || stored.inner == 1) return layer.weight->bytes();
-  const mil::Key key("xnnpack filters", layer.dtype, stored.size, stored.inner);
-  bool made = false;
-  mil::Bytes filters = layer.weight->derived<std::byte>(key, [&] {
-    auto swapped = mil::allocate(layer.weight->size());
-    swap_last_axes(layer.dtype, layer.weight->bytes().get(), stored, swapped.get());
-    made = true;
-    return swapped;
-  });
-  if (made) {
-    layer.weight->release([=, dtype = layer.dtype](std::byte* out) {
-      swap_last_axes(dtype, filters.get(), {stored.outer, stored.inner, stored.size}, out);
-    });
+// A weight as XNNPACK reads it: see Layer::stored.
+struct FilterLayout {
+  mil::DType dtype;
+  mil::AxisSplit stored;
+
+  mil::Key key() const { return mil::Key("xnnpack filters", dtype, stored.size, stored.inner); }
+  size_t bytes() const { return stored.outer * stored.size * stored.inner * mil::size_of(dtype); }
+  static bool is_lossless() { return true; }
+  void pack(const cpu::RawWeight& raw, std::byte* out, const cpu::Threads& /*threads*/) const {
+    swap_last_axes(dtype, static_cast<const std::byte*>(raw.data), stored, out);
   }
-  return filters;
+  void unpack(const std::byte* packed, std::byte* raw) const {
+    swap_last_axes(dtype, packed, {stored.outer, stored.inner, stored.size}, raw);
+  }
+};
+
+mil::Bytes filters_of(const Layer& layer) {
+  if (!layer.weight) return nullptr;
+  if (layer.stored.size == 1 || layer.stored.inner == 1) return layer.weight->bytes();
+  return cpu::pack_once(FilterLayout{layer.dtype, layer.stored}, layer.weight);
 }
 
 // The operators that serve one run of one step.
-struct Crew {
+struct Operators {
   mil::Key step;
   int threads;
   std::vector<Piece> pieces;
-  std::vector<std::optional<PieceRuntime>> operators;  // each is made by the first thread to need it
+  std::vector<std::optional<PieceRuntime>> runtimes;  // each is made by the first thread to need it
 };
 
-// XNNPACK packs a weight anew for each shape, so the idle crews of one weight are limited in number.
-class Reserve {
+// XNNPACK packs a weight anew for each shape, so the idle operators of one weight are limited in number.
+class IdleOperators {
  public:
-  std::optional<Crew> take(const mil::Key& step, int threads) const {
+  std::optional<Operators> take(const mil::Key& step, int threads) const {
     const std::scoped_lock lock(mutex_);
-    const auto found =
-        std::ranges::find_if(idle_, [&](const Crew& c) { return c.step == step && c.threads >= threads; });
+    const auto found = std::ranges::find_if(
+        idle_, [&](const Operators& c) { return c.step == step && c.threads >= threads; });
     if (found == idle_.end()) return std::nullopt;
-    Crew crew = std::move(*found);
+    Operators operators = std::move(*found);
     idle_.erase(found);
-    return crew;
+    return operators;
   }
-  void put_back(Crew crew) const {
+  void put_back(Operators operators) const {
     const std::scoped_lock lock(mutex_);
     if (idle_.size() == kMaxIdle) idle_.erase(idle_.begin());
-    idle_.push_back(std::move(crew));
+    idle_.push_back(std::move(operators));
   }
 
  private:
   static constexpr size_t kMaxIdle = 3;
   mutable mil::Mutex mutex_;
-  mutable std::vector<Crew> idle_;  // the least recently used first
+  mutable std::vector<Operators> idle_;  // the least recently used first
 };
 
 // Equal for layers that can share their operators, given the weight.
@@ -131,9 +132,10 @@ class Delegate {
         filters_(filters_of(layer_)),
         identity_(identity_of(layer_)),
         input_bytes_(op[0].type().bytes()) {
-    const auto make = [] { return std::make_shared<Reserve>(); };
-    reserve_ = layer_.weight ? layer_.weight->derived<Reserve>(mil::Key("xnnpack reserve"), make) : make();
-    if (layer_.leaves_epilogue) epilogue_.emplace(op);
+    const auto make = [] { return std::make_shared<IdleOperators>(); };
+    idle_ =
+        layer_.weight ? layer_.weight->derived<IdleOperators>(mil::Key("xnnpack operators"), make) : make();
+    if (layer_.leaves_epilogue) epilogue_.emplace(cpu::product_of(op).value());
   }
 
   cpu::Step step() const {
@@ -150,14 +152,14 @@ class Delegate {
       input = static_cast<std::byte*>(std::memcpy(call.scratch, input, input_bytes_));
     }
     const int threads = call.threads.count();
-    std::optional<Crew> crew = reserve_->take(identity_, threads);
-    if (!crew) crew = Crew{identity_, threads, pieces_of(layer_, threads)};
-    crew->operators.resize(crew->pieces.size());
-    call.threads.for_each(std::ssize(crew->pieces), [&](int64_t i) {
-      std::optional<PieceRuntime>& op = crew->operators[i];
-      run(op ? *op : op.emplace(layer_, crew->pieces[i], filters_), crew->pieces[i], input, call);
+    std::optional<Operators> operators = idle_->take(identity_, threads);
+    if (!operators) operators = Operators{identity_, threads, pieces_of(layer_, threads)};
+    operators->runtimes.resize(operators->pieces.size());
+    call.threads.for_each(std::ssize(operators->pieces), [&](int64_t i) {
+      std::optional<PieceRuntime>& op = operators->runtimes[i];
+      run(op ? *op : op.emplace(layer_, operators->pieces[i], filters_), operators->pieces[i], input, call);
     });
-    reserve_->put_back(std::move(*crew));
+    idle_->put_back(std::move(*operators));
   }
 
  private:
@@ -174,7 +176,7 @@ class Delegate {
                       reinterpret_cast<const float*>(input), reinterpret_cast<float*>(sums));
     }
     if (epilogue_) {
-      const cpu::Epilogue epilogue = (*epilogue_)(call, channels);
+      const cpu::Epilogue epilogue = (*epilogue_)(call);
       for (int64_t i = 0; i < rows; ++i) {
         finish_row(epilogue.at(piece.first_output + i, piece.first_channel),
                    reinterpret_cast<float*>(sums) + i * piece.channels,
@@ -190,7 +192,7 @@ class Delegate {
   mil::Bytes filters_;
   mil::Key identity_;
   size_t input_bytes_;
-  std::shared_ptr<const Reserve> reserve_;
+  std::shared_ptr<const IdleOperators> idle_;
   std::optional<cpu::EpilogueOf> epilogue_;
 };
 

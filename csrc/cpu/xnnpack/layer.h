@@ -1,10 +1,10 @@
 // A convolution, fully connected layer or pool in XNNPACK's terms, read from an op of the CPU back end.
-// A transposed convolution arrives as the plain one that the layout pass made of it.
+// A transposed convolution arrives as the plain one that the channels_last pass made of it.
 #pragma once
 
 #include <cmath>
 
-#include "cpu/steps/conv/window.h"
+#include "cpu/ops/window.h"
 
 namespace coreml_ep::xnnpack {
 

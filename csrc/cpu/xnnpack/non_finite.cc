@@ -40,11 +40,11 @@ struct Patch {
     return finite;
   }
 
-  // As in the provider's own kernel, a NaN does not win a maximum.
+  // As in the provider's own kernel, a NaN wins a maximum.
   float pooled(int64_t channel) const {
     float peak = -INFINITY, sum = 0, count = 0;
     for_taps([&](const float* x, int64_t) {
-      peak = std::fmax(peak, x[channel]);
+      peak = std::isnan(peak) || peak > x[channel] ? peak : x[channel];
       sum += x[channel];
       ++count;
     });

@@ -101,7 +101,7 @@ def test_a_dynamic_layer_is_one_product(check, activation):
         y = {activation}(joined) }}"""
     constants = {"w": integers(np.int8, 72, 72, bits=7), "ws": scales(72, around=0.003), "b": normal(72)}
     check(model, initializers=constants, **CPU)
-    assert kernels_of(model, initializers=constants) == ["dynamic_quantize", "mul", "narrow_product"]
+    assert kernels_of(model, initializers=constants) == ["dynamic_quantize", "mul", "lowp_product"]
 
 
 def test_a_weight_serves_as_a_product_and_as_a_table(check):
@@ -123,7 +123,7 @@ def test_a_dequantized_block_stays_in_bytes(check, dtype):
     constants |= {"s": scales(), "t": scales(seed=1), "z": integers(dtype, bits=5)}
     check(model, initializers=constants, atol=1, **CPU)
     kernels = [name for name in kernels_of(model, initializers=constants) if name != "transpose"]
-    assert kernels == ["quantize", "narrow_product", "max_pool_bytes"]
+    assert kernels == ["quantize", "lowp_product", "max_pool_bytes"]
 
 
 @pytest.mark.parametrize("dtype", BYTES)
@@ -136,7 +136,7 @@ def test_a_quantized_residual_joins_its_product(check, dtype):
     constants |= {name: scales(seed=ord(name)) for name in "stv"}
     constants |= {name: integers(dtype, bits=5, seed=ord(name)) for name in "zu"}
     check(model, {"x": integers(dtype, 30, 70)}, initializers=constants, atol=1, **CPU)
-    assert kernels_of(model, initializers=constants) == ["narrow_product"]
+    assert kernels_of(model, initializers=constants) == ["lowp_product"]
 
 
 @pytest.mark.parametrize("dtype", BYTES)
@@ -159,7 +159,7 @@ def test_dequantized_matrices_multiply_as_integers(check, product):
     constants = {"s": scales(), "z": np.int8(3), "b": normal(9)}
     constants |= {"w": integers(np.uint8, 9, 20), "ws": scales(9), "wz": integers(np.uint8, 9)}
     check(model, initializers=constants, **CPU)
-    assert kernels_of(model, initializers=constants)[-1] == "narrow_product"
+    assert kernels_of(model, initializers=constants)[-1] == "lowp_product"
 
 
 def nbits(rows, depth, columns, block_size, bits=4, level=0, zeros=True):

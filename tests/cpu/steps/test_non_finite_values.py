@@ -50,11 +50,13 @@ def test_a_transposed_convolution_spreads_nothing(check, kernel, attributes, whe
     check(model, {"x": x}, initializers={"w": w, "b": normal(12 if "group" in attributes else 6)})
 
 
+@pytest.mark.parametrize("scale", ["initializers", "feeds"], ids=["constant", "computed"])
 @pytest.mark.parametrize("tail", ["y = Mul(p, s)", "a = Add(p, b) y = Mul(a, s)"])
-def test_an_infinite_scale_keeps_the_sign_of_the_whole_sum(check, tail):
-    constants = {"w": normal(1100, 8), "b": normal(8), "s": np.full(8, np.inf, np.float32)}
-    model = f"(float[20,1100] x) => (float[20,8] y) {{ p = MatMul(x, w) {tail} }}"
-    (y,) = check(model, initializers=constants, backends=["CPU"])
+def test_an_infinite_scale_keeps_the_sign_of_the_whole_sum(check, tail, scale):
+    given = {"initializers": {"w": normal(1100, 40), "b": normal(40)}, "feeds": {}}
+    given[scale]["s"] = np.full(40, np.inf, np.float32)
+    model = f"(float[20,1100] x, float[40] s) => (float[20,40] y) {{ p = MatMul(x, w) {tail} }}"
+    (y,) = check(model, **given, backends=["CPU"])
     assert np.isinf(y).all()
 
 

@@ -150,6 +150,17 @@ def test_eight_bits(op, shape, weight, dtype, weight_dtype, by_channel, nodes):
     check_delegation(graph(shape, body, dtype), nodes, constants, {"x": x}, atol=1)
 
 
+def test_a_quantized_product_that_adds_a_residual_stays_with_our_kernels():
+    rng = np.random.default_rng(0)
+    constants = {"s": np.float32(0.05), "z": np.int8(3), "ws": np.float32(0.002), "wz": np.int8(0)}
+    constants["w"] = rng.integers(-60, 60, (64, 64), np.int8)
+    body = """[layer] p = QLinearMatMul(x, s, z, w, ws, wz, s, z)
+        a = DequantizeLinear(p, s, z) b = DequantizeLinear(x, s, z)
+        c = Add(a, b) y = QuantizeLinear(c, s, z)"""
+    x = rng.integers(-128, 128, (40, 64), np.int8)
+    check_delegation(graph(x.shape, body, "int8"), [], constants, {"x": x}, atol=1)
+
+
 def test_a_convolution_between_dequantize_and_quantize():
     rng = np.random.default_rng(0)
     constants = {

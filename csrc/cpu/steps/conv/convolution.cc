@@ -1,10 +1,9 @@
-// Dense and grouped convolution with channels last, as a matrix product that has one row for each output
-// position. Rows are not copied: a table points at the input under each tap, or at zeros for padding.
+// The engine for dense and grouped convolution with channels last: a GEMM with one row for each output
+// position. It is indirect convolution: where im2col would copy a row, a table points at the input under each
+// tap.
 #include <cmath>
 
-#include "cpu/ops/channels_last.h"
-#include "cpu/steps/conv/winograd.h"
-#include "cpu/steps/matmul/thin.h"
+#include "cpu/steps/matmul/engine.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -12,51 +11,46 @@ namespace {
 // With fewer channels, the taps of one kernel line are read as one run, as a run costs a few cycles to start.
 constexpr int64_t kShortRun = 32;
 
-class Direct {
+class IndirectConvolution final : public Engine {
  public:
-  explicit Direct(const Op& op)
-      : w_(window_of(op)),
-        epilogue_(op),
-        groups_(op.integer("groups")),
-        inputs_(op[kInput].dim(-1)),
-        outputs_(op[kWeight].dim(0)),
-        m_(op[kInput].dim(0) * w_.out_count()),
+  explicit IndirectConvolution(const Product& p)
+      : Engine(p),
+        w_(p.params.window),
+        groups_(p.params.groups),
+        inputs_(p.x.dim(-1)),
+        outputs_(p.columns()),
+        m_(p.x.dim(0) * w_.out_count()),
         n_(outputs_ / groups_),
-        k_(inputs_ / groups_ * w_.taps()),
+        k_(p.depth()),
         span_(groups_ == 1 && w_.width.dilation == 1 && inputs_ < kShortRun ? w_.width.kernel : 1),
         runs_(w_.taps() / span_),
         fold_(fold_for(k_ / runs_, n_)),
         pointwise_(w_.depth.is_identity() && w_.height.is_identity() && w_.width.is_identity()) {
-    if (op[kWeight].constant()) weight_ = layout().pack(op[kWeight].constant());
+    pack_if_constant(p, layout());
   }
 
-  Step step() const {
-    return {.run = *this,
-            .scratch_bytes = weight_ ? 0 : groups_ * packed_size(k_, n_) * sizeof(float),
-            .packed = weight_ ? 1U << kWeight : 0,
-            .overwrite = epilogue_.overwrite(),
-            .flops = 2 * m_ * outputs_ * k_};
-  }
+  size_t scratch_bytes() const override { return holds_weight() ? 0 : layout().bytes(); }
 
-  void operator()(const Call& call) const {
-    auto* scratch = reinterpret_cast<float*>(call.scratch);
-    if (!weight_) layout().pack(call.in(kWeight), scratch);
-    const float* weight = weight_ ? weight_.get() : scratch;
-    const int64_t overlap = std::min(w_.taps(), 2 * w_.height.stride * w_.width.stride);
-    const int threads = call.threads.count();
-    const Blocking blocks(m_, n_, k_, inputs_ * overlap, groups_ == 1 || m_ > 256 ? threads : 1);
-    const int64_t parts = blocks.count() >= 2 * threads ? 1 : std::min<int64_t>(groups_, 2 * threads);
+  void run(const Call& call) const override {
+    if (!holds_weight()) layout().pack({call.in(kWeight)}, call.scratch, Threads());
+    const float* weight = holds_weight() ? packed_weight() : reinterpret_cast<float*>(call.scratch);
+    // Neighbouring windows overlap, so each further row reads only about this many new positions.
+    const int64_t fresh = std::min(w_.taps(), 2 * w_.height.stride * w_.width.stride);
+    // Threads share the groups where there are few rows.
+    const int64_t threads = call.threads.count();
+    const Blocking blocks =
+        float_blocking(m_, n_, k_, inputs_ * fresh, groups_ == 1 || m_ > 256 ? threads : 1);
+    const int64_t parts = blocks.count() >= 2 * threads ? 1 : std::min(groups_, 2 * threads);
     call.threads.for_each(blocks.count() * parts, [&](int64_t i) {
-      compute(call, weight, blocks[i / parts],
-              {groups_ * (i % parts) / parts, groups_ * (i % parts + 1) / parts});
+      compute(call, weight, blocks[i / parts], cut(groups_, i % parts, parts));
     });
   }
 
  private:
-  FilterLayout layout() const { return {groups_, w_.taps(), k_, n_, fold_}; }
+  FloatLayout layout() const { return {groups_, k_, n_, /*transposed=*/true, w_.taps(), fold_}; }
 
   void compute(const Call& call, const float* weight, const Block& block, Range groups) const {
-    const Epilogue epilogue = epilogue_(call, outputs_);
+    const Epilogue epilogue = epilogue_(call);
     Gemm gemm{.m = block.rows,
               .n = n_,
               .k = k_,
@@ -92,9 +86,9 @@ class Direct {
   // Makes the table for Gemm::runs, in this thread's scratch.
   void find_runs(const float* x, const Block& block, Gemm& gemm) const {
     const int64_t length = span_ * inputs_, entries = runs_ * block.rows, across = w_.width.kernel / span_;
-    auto** table = reinterpret_cast<const float**>(thread_scratch(entries * sizeof(float*), 0));
-    auto* zeros =
-        reinterpret_cast<float*>(thread_scratch((span_ > 1 ? entries + 1 : 1) * length * sizeof(float), 1));
+    auto** table = reinterpret_cast<const float**>(thread_scratch(entries * sizeof(float*)));
+    auto* zeros = reinterpret_cast<float*>(
+        thread_scratch((span_ > 1 ? entries + 1 : 1) * length * sizeof(float), /*slot=*/1));
     std::fill_n(zeros, length, 0.0F);
     std::fill_n(table, entries, zeros);
     float* spare = zeros + length;
@@ -139,21 +133,17 @@ class Direct {
   }
 
   Window w_;
-  EpilogueOf epilogue_;
   int64_t groups_, inputs_, outputs_;
   int64_t m_, n_, k_;    // of one group's product
   int64_t span_, runs_;  // taps in a run, and runs in a row
   int64_t fold_;
   bool pointwise_;
-  PackedWeight weight_;
 };
 
-Step convolution(const Op& op) {
-  if (auto step = winograd(op)) return std::move(*step);
-  return Direct(op).step();
+}  // namespace
+
+std::unique_ptr<Engine> offer_indirect_convolution(const Product& product) {
+  return product.is(conv_last) ? std::make_unique<IndirectConvolution>(product) : nullptr;
 }
 
-const Steps kSteps{{&conv_last, convolution}};
-
-}  // namespace
 }  // namespace coreml_ep::cpu

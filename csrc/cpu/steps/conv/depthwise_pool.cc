@@ -5,6 +5,7 @@
 #include "cpu/kernels/channelwise.h"
 #include "cpu/machine/isa.h"
 #include "cpu/ops/channels_last.h"
+#include "cpu/steps/matmul/engine.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -44,23 +45,25 @@ void for_pieces(const Window& w, int64_t batch, int64_t channels, const Call& ca
 }
 
 Step depthwise(const Op& op) {
-  const Window w = window_of(op);
-  const EpilogueOf epilogue_of(op);
+  const Product product = product_of(op).value();
+  const Window w = product.params.window;
+  const EpilogueOf epilogue_of(product);
   const auto run = [=, batch = op[0].dim(0), channels = op[0].dim(-1)](const Call& call) {
-    const Epilogue epilogue = epilogue_of(call, channels);
+    const Epilogue epilogue = epilogue_of(call);
     for_pieces(w, batch, channels, call, call.in(kWeight), [&](const WindowLine& piece, int64_t position) {
       kernels<ChannelwiseKernels>().convolve(piece, epilogue.at(position, 0).in_registers());
       epilogue.afterwards(piece.out + piece.begin * channels, channels, piece.end - piece.begin, channels);
     });
   };
-  return {.run = run, .overwrite = epilogue_of.overwrite(), .flops = 2 * w.taps() * op.output().count()};
+  return {.run = run, .overwrite = 1U << kResidual, .flops = 2 * w.taps() * op.output().count()};
 }
 
 Step pool(const Op& op) {
-  const Window w = window_of(op);
-  const int64_t taps = op.flag("exclude_padding_from_average") ? 0 : w.taps();
+  const Pooling pooling = op.record<Pooling>();
+  const Window w = pooling.window;
+  const int64_t taps = pooling.exclude_padding ? 0 : w.taps();
   const auto run = [=, batch = op[0].dim(0), channels = op[0].dim(-1),
-                    average = op.flag("average")](const Call& call) {
+                    average = pooling.average](const Call& call) {
     const ChannelwiseKernels& vector = kernels<ChannelwiseKernels>();
     for_pieces(w, batch, channels, call, nullptr, [&](const WindowLine& piece, int64_t) {
       average ? vector.average(piece, taps) : vector.maximum(piece);

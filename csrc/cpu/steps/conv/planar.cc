@@ -1,5 +1,6 @@
 // Convolutions, pools and upsampling as MIL lays them out, one channel's plane after another. They serve
-// constant folding and tensors with too few channels to fill a vector; layout.cc takes the rest elsewhere.
+// constant folding and tensors with too few channels to fill a vector; passes/channels_last.cc takes the rest
+// elsewhere.
 #include <cmath>
 #include <limits>
 
@@ -7,7 +8,7 @@
 #include "cpu/kernels/elementwise.h"
 #include "cpu/kernels/gemm.h"
 #include "cpu/machine/isa.h"
-#include "cpu/steps/conv/window.h"
+#include "cpu/ops/window.h"
 #include "mil/ops/convolution.h"
 
 namespace coreml_ep::cpu {
@@ -47,7 +48,7 @@ void multiply_padding(const Window& w, const float* weights, float* y) {
 Step convolution(const Op& op) {
   const bool transposed = op.is(mil::conv_transpose), biased = static_cast<bool>(op[2]);
   const Shape in = op[0].shape().from(2), out = op.output().shape().from(2);
-  const Window w(op, transposed ? out : in, transposed ? in : out, op[1].shape().from(2));
+  const Window w(sliding_of(op), transposed ? out : in, transposed ? in : out, op[1].shape().from(2));
   const int64_t groups = op.integer("groups"), planes = op[0].dim(0) * op.output().dim(1);
   const int64_t inputs = op[0].dim(1) / groups, outputs = op.output().dim(1) / groups;
   const int64_t in_count = mil::product(in), out_count = mil::product(out);
@@ -123,7 +124,7 @@ void divide_line(const Window& w, int64_t line, bool exclude_padding, float* sum
 }
 
 Step pool(const Op& op) {
-  const Window w(op, op[0].shape().from(2), op.output().shape().from(2), op.ints("kernel_sizes"));
+  const Window w(sliding_of(op), op[0].shape().from(2), op.output().shape().from(2), op.ints("kernel_sizes"));
   const bool average = op.is(mil::avg_pool), exclude = average && op.flag("exclude_padding_from_average");
   const int64_t lines = op[0].dim(0) * op[0].dim(1) * w.out_lines();
   return {[=](const Call& call) {

@@ -1,15 +1,12 @@
-#include "cpu/steps/conv/transposed_repair.h"
-
+// The step for repair_transposed: it sums each NaN of a transposed convolution again, term by term.
 #include <cmath>
 
 #include "cpu/kernels/reduction.h"
 #include "cpu/machine/isa.h"
-#include "cpu/steps/conv/window.h"
+#include "cpu/ops/channels_last.h"
 
 namespace coreml_ep::cpu {
 namespace {
-
-Shape spatial_sizes(Value x) { return x.shape().first(x.rank() - 1).from(1); }
 
 // Calls visit(position in x, tap) for each tap that puts something at `target` in y.
 template <class Visit>
@@ -59,9 +56,9 @@ struct Repair {
 };
 
 Step repair(const Op& op) {
-  const int64_t groups = op.integer("groups");
-  const Window window(op, spatial_sizes(op[0]), spatial_sizes(op[1]), op[2].shape().from(2));
-  return {.run = Repair{window, op[0].count(), groups, op[2].dim(0) / groups, op[2].dim(1)}, .overwrite = 1};
+  const int64_t groups = op[0].dim(-1) / op[2].dim(1);
+  return {.run = Repair{op.record<Window>(), op[0].count(), groups, op[2].dim(0) / groups, op[2].dim(1)},
+          .overwrite = 1};
 }
 
 const Steps kSteps{{&repair_transposed, repair}};

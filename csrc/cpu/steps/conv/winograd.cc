@@ -1,12 +1,10 @@
-// A tile's transform has one value for each plane and channel, and each plane is then a matrix product with
-// one row for each tile. The weight is held once, packed as for direct convolution, and transformed on every
-// run. Of the tiles and the weight, the smaller is transformed whole and the other in pieces that stay in
-// cache.
-#include "cpu/steps/conv/winograd.h"
-
-#include "cpu/ops/fused.h"
+// The engine for Winograd convolution, for 3×3, 5×5 and kernels along the last axis alone. A tile of the
+// input is transformed into one value for each plane and channel. Each plane is a GEMM with one row for each
+// tile, and the results are transformed back. The weight is packed as for indirect convolution and
+// transformed on every run. Of the tiles and the weight, the smaller is transformed whole and the other in
+// pieces that fit the cache.
 #include "cpu/steps/conv/winograd_tiling.h"
-#include "cpu/steps/matmul/thin.h"
+#include "cpu/steps/matmul/engine.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -19,38 +17,36 @@ constexpr int64_t kPieceFloats = 64 << 10;  // a quarter of a second-level cache
 constexpr int64_t kLeastBlock = 36;         // tiles that hide the fetching of a weight
 constexpr int64_t kMostTaps = 25;           // of a 5×5 kernel; a line has fewer
 
-class Winograd {
+class Winograd final : public Engine {
  public:
-  Winograd(const Op& op, const Tiling& tiling)
-      : t_(tiling),
-        epilogue_(op),
-        weight_(
-            FilterLayout{1, t_.taps, t_.taps * t_.inputs, t_.outputs, t_.fold}.pack(op[kWeight].constant())),
+  Winograd(const Product& p, const Tiling& tiling)
+      : Engine(p),
+        t_(tiling),
         in_stride_(round_up(t_.inputs, kLine)),
         out_stride_(round_up(t_.outputs, kLine)),
-        weight_step_(plane_step(folded_size(t_.inputs, t_.outputs, t_.fold))),
+        weight_step_(plane_step(packed_size(t_.inputs, t_.outputs, t_.fold))),
         few_tiles_(t_.outputs > panel_width() &&
                    t_.tiles * (in_stride_ + out_stride_) * 4 < weight_step_ * 3) {
+    pack_if_constant(
+        p,
+        FloatLayout{.k = p.depth(), .n = t_.outputs, .transposed = true, .taps = t_.taps, .fold = t_.fold});
     if (!t_.keeps_weight) return;
     const mil::Key key("winograd", t_.planes, t_.taps, t_.inputs, t_.outputs, t_.fold);
-    kept_ = op[kWeight].constant()->derived<float>(key, [&] {
-      auto weights = allocate_weight(t_.planes * weight_step_);
-      weigh(weights.get(), Threads());
+    kept_ = p.weight.constant()->derived<float>(key, [&] {
+      auto weights = std::reinterpret_pointer_cast<float>(
+          mil::allocate(t_.planes * weight_step_ * sizeof(float), mil::Placement::side_by_side));
+      transform_weight(weights.get(), Threads());
       return weights;
     });
   }
 
-  Step step(int64_t flops) const {
+  size_t scratch_bytes() const override {
     int64_t plane = kept_ ? 0 : weight_step_;
     if (few_tiles_) plane = whole_step() + (kept_ ? plane_step(t_.tiles * out_stride_) : 0);
-    return {.run = *this,
-            .scratch_bytes = t_.planes * plane * sizeof(float),
-            .packed = 1U << kWeight,
-            .overwrite = epilogue_.overwrite(),
-            .flops = flops};
+    return t_.planes * plane * sizeof(float);
   }
 
-  void operator()(const Call& call) const {
+  void run(const Call& call) const override {
     if (!few_tiles_) return run_in_blocks(call);
     kept_ ? run_by_planes(call) : run_by_panels(call);
   }
@@ -61,11 +57,11 @@ class Winograd {
 
   // The whole panel that starts at `column`.
   Filters filters(int64_t column) const {
-    const int64_t floats = folded_size(t_.inputs, std::min(panel_width(), t_.outputs - column), t_.fold);
-    return {weight_.get() + column * t_.taps * t_.inputs, t_.across.axis.kernel, floats, floats};
+    const int64_t floats = packed_size(t_.inputs, std::min(panel_width(), t_.outputs - column), t_.fold);
+    return {packed_weight() + column * t_.taps * t_.inputs, t_.across.axis.kernel, floats, floats};
   }
 
-  void weigh(float* weights, const Threads& threads) const {
+  void transform_weight(float* weights, const Threads& threads) const {
     constexpr int64_t kLength = 1024;  // floats of each tap
     const int64_t pieces = ceil_div(filters(0).count, kLength), panels = ceil_div(t_.outputs, panel_width());
     threads.for_ranges(panels * pieces, 4 * t_.planes * kLength, [&](int64_t begin, int64_t end) {
@@ -82,14 +78,12 @@ class Winograd {
 
   void run_in_blocks(const Call& call) const {
     auto* scratch = reinterpret_cast<float*>(call.scratch);
-    if (!kept_) weigh(scratch, call.threads);
+    if (!kept_) transform_weight(scratch, call.threads);
     const float* weights = kept_ ? kept_.get() : scratch;
     const int64_t block =
         std::max(kPieceFloats / (t_.planes * std::max(in_stride_, out_stride_)), kLeastBlock);
     const int64_t blocks = std::min(round_up(ceil_div(t_.tiles, block), call.threads.count()), t_.tiles);
-    call.threads.for_each(blocks, [&](int64_t i) {
-      run_block(call, weights, {t_.tiles * i / blocks, t_.tiles * (i + 1) / blocks});
-    });
+    call.threads.for_each(blocks, [&](int64_t i) { run_block(call, weights, cut(t_.tiles, i, blocks)); });
   }
 
   Gemm product(int64_t rows, const float* in, const float* weights, float* out) const {
@@ -144,11 +138,11 @@ class Winograd {
     const int64_t fitting = ceil_div(t_.planes * t_.tiles * panel_width(), 2 * kPieceFloats);
     const int64_t groups = std::min(std::max(fitting, ceil_div(call.threads.count(), panels)), t_.tiles);
     call.threads.for_each(groups * panels, [&](int64_t i) {
-      const Range tiles{t_.tiles * (i % groups) / groups, t_.tiles * (i % groups + 1) / groups};
+      const Range tiles = cut(t_.tiles, i % groups, groups);
       const int64_t column = i / groups * panel_width(),
                     columns = std::min(panel_width(), t_.outputs - column);
       const int64_t width = round_up(columns, kLine), step = plane_step(tiles.size() * width);
-      auto* sums = reinterpret_cast<float*>(thread_scratch(t_.planes * step * sizeof(float), 1));
+      auto* sums = reinterpret_cast<float*>(thread_scratch(t_.planes * step * sizeof(float), /*slot=*/1));
       const Gemm first{.m = tiles.size(),
                        .n = columns,
                        .k = t_.inputs,
@@ -255,7 +249,8 @@ class Winograd {
     const WindowAxis &h = t_.down.axis, &w = t_.across.axis;
     const int64_t first = channel / panel_width() * panel_width(), k = t_.taps * t_.inputs;
     // The planes occupy the slots 0 and 1.
-    auto* sums = reinterpret_cast<float*>(thread_scratch((panel_width() + t_.inputs) * sizeof(float), 2));
+    auto* sums =
+        reinterpret_cast<float*>(thread_scratch((panel_width() + t_.inputs) * sizeof(float), /*slot=*/2));
     float* zeros = sums + panel_width();
     std::fill_n(zeros, t_.inputs, 0.0F);
     std::array<const float*, kMostTaps> runs;
@@ -269,7 +264,7 @@ class Winograd {
     multiply({.m = 1,
               .n = std::min(panel_width(), t_.outputs - first),
               .k = k,
-              .b = weight_.get() + first * k,
+              .b = packed_weight() + first * k,
               .c = sums,
               .runs = runs.data(),
               .taps = t_.taps,
@@ -287,7 +282,7 @@ class Winograd {
 
   void backward(const Call& call, Range tiles, Range channels, const float* planes, int64_t step) const {
     const WindowAxis &h = t_.down.axis, &w = t_.across.axis;
-    const Epilogue epilogue = epilogue_(call, t_.outputs).at(0, channels.begin);
+    const Epilogue epilogue = epilogue_(call).at(0, channels.begin);
     const Finish finish = epilogue.in_registers();
     float* out = call.out() + channels.begin;
     Tile tile = tile_in(w.out, t_.outputs, step);
@@ -306,19 +301,17 @@ class Winograd {
   }
 
   Tiling t_;
-  EpilogueOf epilogue_;
-  PackedWeight weight_, kept_;
-  int64_t in_stride_, out_stride_;  // of a tile within a plane
-  int64_t weight_step_;             // between the planes of the transformed weight
+  std::shared_ptr<const float> kept_;  // the transformed weight, if the tiling keeps it
+  int64_t in_stride_, out_stride_;     // of a tile within a plane
+  int64_t weight_step_;                // between the planes of the transformed weight
   bool few_tiles_;
 };
 
 }  // namespace
 
-std::optional<Step> winograd(const Op& op) {
-  const std::optional<Tiling> tiling = best_tiling(op);
-  if (!tiling) return std::nullopt;
-  return Winograd(op, *tiling).step(2 * op.output().count() * tiling->taps * tiling->inputs);
+std::unique_ptr<Engine> offer_winograd(const Product& product) {
+  const std::optional<Tiling> tiling = product.is(conv_last) ? best_tiling(product) : std::nullopt;
+  return tiling ? std::make_unique<Winograd>(product, *tiling) : nullptr;
 }
 
 }  // namespace coreml_ep::cpu

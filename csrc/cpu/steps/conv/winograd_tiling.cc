@@ -2,8 +2,7 @@
 
 #include "cpu/kernels/gemm.h"
 #include "cpu/machine/isa.h"
-#include "cpu/ops/channels_last.h"
-#include "cpu/steps/matmul/thin.h"
+#include "cpu/steps/matmul/float_weight.h"
 #include "mil/weight_values.h"
 
 namespace coreml_ep::cpu {
@@ -13,8 +12,8 @@ namespace {
 // an input or an output.
 constexpr int64_t kWeighCost = 16, kFetchCost = 4, kMoveCost = 10;
 constexpr int64_t kLeastChannels = 16;
-// A square has many planes, so with fewer tiles than this, transforming its weight takes much of the time.
-// It is then kept, but for one length of tile alone: the longest at which it has no more floats than this.
+// With few tiles, transforming a square's weight takes much of the time, so the transformed weight is kept.
+// Only the longest tile whose weight has at most kMostKept floats may do so: all shapes then share one copy.
 constexpr int64_t kFewTiles = 100, kMostKept = 1536 << 10;
 
 std::span<const TileTransforms> transforms_for(const Window& w) {
@@ -38,15 +37,15 @@ int64_t multiplied(const WindowAxis& axis, int64_t slack) {
 
 }  // namespace
 
-std::optional<Tiling> best_tiling(const Op& op) {
-  const Value weight = op[kWeight];
+std::optional<Tiling> best_tiling(const Product& p) {
+  const Value weight = p.weight;
   const int64_t inputs = weight.dim(1), outputs = weight.dim(0);
-  if (!weight.constant() || op.integer("groups") > 1 || inputs < kLeastChannels) return std::nullopt;
+  if (!weight.constant() || p.params.groups > 1 || inputs < kLeastChannels) return std::nullopt;
   if (weight.count() == inputs * outputs) return std::nullopt;
-  const Window w = window_of(op);
+  const Window& w = p.params.window;
   const bool square = w.height.kernel > 1;
-  const int64_t images = op[kInput].dim(0), fold = fold_for(inputs, outputs),
-                product = folded_size(inputs, outputs, fold);
+  const int64_t images = p.x.dim(0), fold = fold_for(inputs, outputs),
+                product = packed_size(inputs, outputs, fold);
 
   const int64_t pairs = multiplied(w.height, 0) * multiplied(w.width, kernels<GemmKernels>().tile_rows / 2);
   int64_t least = images * w.depth.out * pairs * product * 7 / 8;
@@ -66,8 +65,7 @@ std::optional<Tiling> best_tiling(const Op& op) {
     least = cost;
     best = {&transforms, down, across, tiles, planes, w.taps(), inputs, outputs, fold, keeps};
   }
-  // With filters such as all ones, direct sums are exact, or accurate however small, and the model may rely
-  // on it.
+  // A model may rely on the exact sums of filters such as all ones, so only learnt filters qualify.
   return best && !mil::is_disabled("winograd") && mil::filter_values(weight).learnt ? best : std::nullopt;
 }
 

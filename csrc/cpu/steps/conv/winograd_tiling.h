@@ -1,8 +1,8 @@
-// How a fast convolution cuts its output into tiles, and which length of tile costs least.
+// How Winograd convolution cuts its output into tiles, and which length of tile costs least.
 #pragma once
 
 #include "cpu/kernels/winograd.h"
-#include "cpu/steps/conv/window.h"
+#include "cpu/ops/product.h"
 
 namespace coreml_ep::cpu {
 
@@ -45,6 +45,6 @@ struct Tiling {
 };
 
 // For a conv_last; or nothing if multiplying directly is expected to be faster.
-std::optional<Tiling> best_tiling(const Op& op);
+std::optional<Tiling> best_tiling(const Product& product);
 
 }  // namespace coreml_ep::cpu

@@ -1,24 +1,9 @@
 #include "cpu/steps/matmul/patches.h"
 
-#include "mil/ops/convolution.h"
-
 namespace coreml_ep::cpu {
-namespace {
 
-Shape spatial_sizes(const Op& op, const Shape& x) {
-  return x.first(x.size() - 1).from(x.size() - 1 - op.param("kernel").ints.size());
-}
-
-}  // namespace
-
-Shape patch_counts(const Op& op, const Shape& x) {
-  if (op.param("kernel").ints.empty()) return {};
-  return mil::window_output(spatial_sizes(op, x), op.ints("kernel"), op.ints("strides"), op.ints("pad"),
-                            op.ints("dilations"));
-}
-
-Patches::Patches(const Op& op, const Shape& x, int64_t element_size)
-    : window_(op, spatial_sizes(op, x), patch_counts(op, x), op.ints("kernel")),
+Patches::Patches(const Window& window, const Shape& x, int64_t element_size)
+    : window_(window),
       batch_(mil::product(x) / x.back() / window_.in_count()),
       channels_(x.back()),
       pixel_(channels_ * element_size) {
@@ -28,7 +13,7 @@ Patches::Patches(const Op& op, const Shape& x, int64_t element_size)
 }
 
 std::vector<int64_t> Patches::tap_offsets(int64_t every) const {
-  const auto& [depth, height, width] = window_;
+  const auto& [depth, height, width, rank] = window_;
   std::vector<int64_t> offsets;
   for (int64_t tap = 0; tap < taps(); tap += every) {
     const int64_t x = tap % width.kernel, y = tap / width.kernel % height.kernel,
@@ -40,7 +25,7 @@ std::vector<int64_t> Patches::tap_offsets(int64_t every) const {
 }
 
 void Patches::row_offsets(int64_t first, int64_t count, int64_t* out) const {
-  const auto& [depth, height, width] = window_;
+  const auto& [depth, height, width, rank] = window_;
   if (padded_[0] * padded_[1] * padded_[2] == 1) {
     for (int64_t i = 0; i < count; ++i) out[i] = (first + i) * pixel_;
     return;
@@ -53,7 +38,7 @@ void Patches::row_offsets(int64_t first, int64_t count, int64_t* out) const {
 }
 
 int64_t Patches::source_line(int64_t padded_line) const {
-  const auto& [depth, height, width] = window_;
+  const auto& [depth, height, width, rank] = window_;
   const int64_t y = padded_line % padded_[1] - height.pad, plane = padded_line / padded_[1];
   const int64_t z = plane % padded_[0] - depth.pad;
   if (y < 0 || y >= height.in || z < 0 || z >= depth.in) return -1;

@@ -1,18 +1,18 @@
-// Where the rows of a narrow product lie in a channels-last tensor. A convolution's row is the patch under
-// its window, and a matrix product is the case without spatial axes.
+// Where the rows of a low-precision product lie in a channels-last tensor. A convolution's row is the patch
+// under its window, and a matrix product is the case without spatial axes.
 #pragma once
 
 #include <cstring>
 
-#include "cpu/steps/conv/window.h"
+#include "cpu/ops/window.h"
 
 namespace coreml_ep::cpu {
 
 class Patches {
  public:
-  // `x` is [batch, spatial..., channels] for an op with the parameters "kernel strides pad dilations".
+  // `x` is [batch, spatial..., channels].
   // Offsets count bytes of the padded copy, whose elements have `element_size`.
-  Patches(const Op& op, const Shape& x, int64_t element_size);
+  Patches(const Window& window, const Shape& x, int64_t element_size);
 
   int64_t rows() const { return batch_ * window_.out_count(); }
   int64_t taps() const { return window_.taps(); }
@@ -53,7 +53,5 @@ class Patches {
   int64_t batch_, channels_, pixel_;
   std::array<int64_t, 3> padded_{1, 1, 1};
 };
-
-Shape patch_counts(const Op& op, const Shape& x);  // the spatial sizes of the result
 
 }  // namespace coreml_ep::cpu

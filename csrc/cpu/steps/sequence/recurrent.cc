@@ -16,10 +16,14 @@ constexpr Activation kSigmoid{Activation::Kind::sigmoid}, kTanh{Activation::Kind
 
 enum Operand : uint8_t { kX, kInitialH, kInitialC, kMemoryBias = kInitialC, kWeight, kRecurrence, kBias };
 
+std::shared_ptr<const float> packed(Value weight, const FloatLayout& layout) {
+  return std::reinterpret_pointer_cast<const float>(pack_once(layout, weight.constant()));
+}
+
 struct Layer {
   int64_t steps, batch, features, hidden, directions, gates;
   bool reverse;
-  PackedWeight weight, recurrence;
+  std::shared_ptr<const float> weight, recurrence;
 
   Layer(const Op& op, int64_t gates)
       : steps(op[kX].dim(0)),
@@ -31,8 +35,9 @@ struct Layer {
         reverse(!op.is(mil::lstm) && op.flag("reverse")) {
     if (!op[kWeight].constant() || !op[kRecurrence].constant())
       fail("a recurrent layer needs constant weights");
-    weight = pack_constant(op[kWeight].constant(), true, features, width());
-    recurrence = pack_constant(op[kRecurrence].constant(), true, hidden, hidden);
+    weight = packed(op[kWeight], {.k = features, .n = width(), .transposed = true});
+    recurrence = packed(op[kRecurrence],
+                        {.matrices = directions * gates, .k = hidden, .n = hidden, .transposed = true});
   }
 
   int64_t width() const { return directions * gates * hidden; }  // of a row of sums

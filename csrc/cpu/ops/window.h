@@ -29,12 +29,20 @@ struct WindowAxis {
   Range positions_inside(int64_t tap) const { return inside(source(0, tap), stride, out, in); }
 };
 
+// As in MIL: one stride and one dilation for each spatial axis, and the padding before and after it.
+struct Sliding {
+  Ints strides, pad, dilations;
+};
+Sliding sliding_of(const Op& op);  // for MIL's convolutions and pools
+
 struct Window {
   WindowAxis depth, height, width;
+  int64_t rank = 0;  // how many of those axes the tensors have
 
-  // From the spatial sizes, and the strides, padding and any dilations of `op`.
-  Window(const Op& op, const Shape& in, const Shape& out, const Shape& kernel);
+  Window() = default;
+  Window(const Sliding& sliding, const Shape& in, const Shape& out, const Shape& kernel);
 
+  Shape output_shape(Value x, int64_t channels) const;  // with channels last
   int64_t in_count() const { return depth.in * height.in * width.in; }
   int64_t out_count() const { return depth.out * height.out * width.out; }
   int64_t out_lines() const { return depth.out * height.out; }
@@ -52,5 +60,9 @@ struct Window {
     }
   }
 };
+
+// For an `x` with its channels last.
+Shape spatial_sizes(Value x);
+Window window_over(Value x, const Shape& kernel, const Sliding& sliding);
 
 }  // namespace coreml_ep::cpu
