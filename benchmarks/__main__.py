@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.markdown import Markdown
 
-from benchmarks import footprint, latency, new_shapes, peaks, report, scaling
+from benchmarks import footprint, latency, manual, new_shapes, peaks, report, scaling
 from benchmarks.engines import ENGINES, VARIANTS
 from benchmarks.zoo import MODELS
 
@@ -52,7 +52,7 @@ def main() -> None:
             add(report.growth(scaling.measure(threads)))
     if asked == parser.parse_args([]):
         report.draw(first, DOCS / "performance.svg")
-        report.write(DOCS / "performance.md", sections)
+        manual.write(DOCS / "performance.md", "make bench", sections)
         console.print(f"Wrote {DOCS / 'performance.md'}")
 
 

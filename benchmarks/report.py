@@ -13,17 +13,12 @@ from matplotlib.figure import Figure
 from benchmarks.engines import ONNX_RUNTIME, OPENVINO, OURS
 from benchmarks.footprint import Footprint
 from benchmarks.latency import Latency, mean_gains
+from benchmarks.manual import table
 from benchmarks.peaks import Peaks
 from benchmarks.scaling import Growth
 from onnxruntime_ep_coreml import _core
 
-BEGIN, END = "<!-- make bench writes from here -->", "<!-- to here -->"
 CACHED_BYTES = 64e6  # fewer weights than this may stay in the caches
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    rule = ["-", *["-:"] * (len(header) - 1)]
-    return "\n".join(f"|{'|'.join(row)}|" for row in [header, rule, *rows])
 
 
 def hardware() -> str:
@@ -116,9 +111,3 @@ def draw(rows: Sequence[Latency], path: Path) -> None:
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "zoo"}):
         figure.savefig(path, metadata={"Date": None})
-
-
-def write(page: Path, sections: Sequence[str]) -> None:
-    text = page.read_text(encoding="utf-8")
-    parts = [text[: text.index(BEGIN)] + BEGIN, *sections, text[text.index(END) :]]
-    page.write_text("\n\n".join(parts), encoding="utf-8")
