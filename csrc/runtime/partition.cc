@@ -32,7 +32,7 @@ struct Partition::Workspace {
   size_t memory_bytes = 0;
   std::string key;
   std::vector<Tensor> tensors;
-  std::vector<const void*> inputs;
+  std::vector<const void*> inputs, bound_inputs;  // which differ where an input has been copied
   std::vector<void*> outputs;
   std::vector<size_t> input_bytes, output_bytes;  // not of the noise
   std::vector<mil::Bytes> copies;
@@ -109,6 +109,7 @@ ShapeTable::Entry Partition::specialise(std::span<const Tensor> inputs, const st
   }
   shape->footprint = Footprint(program);
   shape->footprint.own_bytes += key.size();
+  shape->may_share_caches = SharedCaches::can_occur_in(program);
   const RunCapacity capacity(program);
   shape->plan = std::make_unique<cpu::Plan>(std::move(program), *importer_.context(), settings_);
   shape->memory_bytes = shape->plan->arena_bytes();
@@ -186,6 +187,7 @@ void Partition::bind(const Specialisation& shape, const RunContext& context, Wor
     work.inputs.push_back(work.tensors[i].data);
     work.input_bytes.push_back(work.tensors[i].type.bytes());
   }
+  work.bound_inputs = work.inputs;
   work.separate_inputs(shape.plan.get());
   const uint64_t run = shape.noise.empty() ? 0 : noise_.next_run();
   for (const NoiseInput& input : shape.noise) {
@@ -207,6 +209,17 @@ void Partition::run_on_cpu(const cpu::Plan& plan, std::span<const void* const> i
   plan.run(inputs, outputs, arena, options);
   const std::scoped_lock lock(mutex_);
   profile_.insert(profile_.end(), steps.begin(), steps.end());
+}
+
+void Partition::restore_shared_caches(Specialisation& shape, const Workspace& work) {
+  if (!shape.may_share_caches || work.copies.empty()) return;
+  {
+    const std::scoped_lock lock(specialising_);
+    const cpu::DenormalScope mode(cpu::Denormals::keep);
+    if (!shape.shared_caches)
+      shape.shared_caches.emplace(importer_.build(work.tensors), *importer_.context());
+  }
+  shape.shared_caches->restore(work.bound_inputs, work.inputs, work.outputs);
 }
 
 void Partition::run(const RunContext& context) {
@@ -238,6 +251,7 @@ void Partition::serve(const RunContext& context) {
   } else {
     on_cpu(work.inputs, work.outputs);
   }
+  restore_shared_caches(*shape, work);
   const double seconds = seconds_since(start);
   shape->counter.add(seconds, accelerated);
   counter_.add(seconds, accelerated);

@@ -53,6 +53,7 @@ class Partition {
   void bind(const Specialisation& shape, const RunContext& context, Workspace& work);
   void run_on_cpu(const cpu::Plan& plan, std::span<const void* const> inputs, std::span<void* const> outputs,
                   std::byte* arena, const RunContext& context);
+  void restore_shared_caches(Specialisation& shape, const Workspace& work);
   void serve(const RunContext& context);
 
   const Importer importer_;

@@ -60,8 +60,8 @@ def test_a_shared_cache_on_core_ml():
     session = open_session(decoder(), Backend="Simulator", CPUFallback=0)
     assert_placed(session)
     for ours, theirs in zip(decode(session), decode(open_reference(decoder())), strict=True):
-        assert_close(ours[0], theirs[0])
-        assert_close(ours[1][:, :, :3], theirs[1][:, :, :3])
+        for actual, expected in zip(ours, theirs, strict=True):
+            assert_close(actual, expected)
     assert coreml.report(session).core_ml_share == 1
 
 
@@ -74,6 +74,7 @@ def test_another_reader_of_the_past_sees_it_unchanged(backend):
         steps, steps[1:], decode(open_reference(decoder()))[1:], strict=False
     ):
         assert_close(after[0], reference[0])
+        assert_close(after[1], reference[1])
         assert_close(after[3][:, :, :3], (after[1] - before[1])[:, :, :3])
         assert after[3].any()
 
@@ -107,4 +108,15 @@ def test_the_unused_rows_may_hold_anything(backend, lengths, attributes, filler)
     assert_placed(session)
     ours, theirs = (run_with_unused_rows(each, filler, lengths) for each in (session, open_reference(model)))
     assert np.isfinite(theirs[0]).all()
-    assert_close(ours[0], theirs[0])
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert_close(actual, expected)
+
+
+def test_fp16_does_not_round_the_earlier_rows():
+    session = open_session(decoder(), Backend="Simulator", Precision="Float16", CPUFallback=0)
+    assert_placed(session)
+    ours, theirs = (
+        run_with_unused_rows(each, 1 / 3, [4])[1] for each in (session, open_reference(decoder()))
+    )
+    np.testing.assert_array_equal(np.delete(ours, 3, axis=2), np.delete(theirs, 3, axis=2))
+    assert_close(ours, theirs, rtol=1e-3)
