@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "onnx/fp16_nodes.h"
+
 namespace coreml_ep::onnx {
 namespace {
 
@@ -35,7 +37,7 @@ Claim::Claim(const Graph& graph, const GraphNode& node) {
     for (size_t i = 0; i < node.attributes.size(); ++i) {
       if (!view.read_[i]) view.refuse("its attribute ", node.attributes[i].first, " is not supported");
     }
-    emit = std::move(emitter);
+    emit = with_enough_range(node, std::move(emitter));
   } catch (const Refusal& reason) {
     refusal = reason.what();
   } catch (const mil::Error& invalid) {

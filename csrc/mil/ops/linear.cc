@@ -74,7 +74,9 @@ Values expand_attention(const Op& op) {
 
 // Scaling comes first, because the unscaled product can overflow fp16.
 Value attention_scores(Value query, Value key, double scale) {
-  return grouped_product(scale == 1 ? query : query * scale, key, /*transpose_y=*/true);
+  const bool fits_fp16 = std::abs(scale) >= 0x1p-14 && std::abs(scale) <= 65504;
+  if (scale != 1) query = fits_fp16 ? query * scale : cast(cast(query, DType::fp32) * scale, query.dtype());
+  return grouped_product(query, key, /*transpose_y=*/true);
 }
 
 Value mask_scores(Value scores, Value mask, Value keep, std::optional<int64_t> causal_offset) {
