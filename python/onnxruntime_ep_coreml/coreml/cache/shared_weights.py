@@ -1,7 +1,6 @@
 """Writes a package into the cache, linked to one weight file with the partition's other packages."""
 
 import hashlib
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,17 +8,13 @@ from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml.coreml.cache import storage
 from onnxruntime_ep_coreml.coreml.cache.folder import BLOB_COUNT_BYTES, KEY_LENGTH, WEIGHT_FILE, Cache
 from onnxruntime_ep_coreml.coreml.package.tensors import byte_size
-from onnxruntime_ep_coreml.coreml.package.weights import WeightFile, belongs_in_file
+from onnxruntime_ep_coreml.coreml.package.weights import WeightFile, belongs_in_file, content_key
 from onnxruntime_ep_coreml.coreml.package.writer import write_package
 
 _INDEX = "index.rec"
 # Compiling copies the whole file, so one that is mostly other programs' constants is left to them.
 _MAX_GROWTH = 2
 _SLACK_BYTES = 1 << 20
-
-
-def _key(constant: _core.Value) -> str:
-    return f"{constant.dtype}:{math.prod(constant.shape)}:{_core.constant_digest(constant)}"
 
 
 def _stored_constants(program: _core.Program, opset: int) -> Iterator[_core.Value]:
@@ -45,7 +40,7 @@ def write_shared(
     constants = {value.identity: value for value in _stored_constants(program, opset)}.values()
     if weights_key is None:
         largest = max(constants, key=_bytes, default=None)
-        name = package.name if largest is None else _key(largest)
+        name = package.name if largest is None else content_key(largest)
         weights_key = hashlib.sha256(name.encode()).hexdigest()[:KEY_LENGTH]
     folder = cache.weights_folder(weights_key)
     path = folder / WEIGHT_FILE
@@ -58,7 +53,7 @@ def write_shared(
                 path.unlink(missing_ok=True)  # the packages that link to it keep it
                 index = {"offsets": {}}
             (folder / _INDEX).unlink(missing_ok=True)
-            weights = WeightFile(path, index["offsets"], _key)
+            weights = WeightFile(path, index["offsets"], content_key)
             write_package(package, program, opset=opset, weights=weights)
             size, checksum = _state(path)
             storage.write_record(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxruntime_ep_coreml._core import Value
+from onnxruntime_ep_coreml._core import Value, constant_digest
 from onnxruntime_ep_coreml.coreml.package.apple import BlobReader, BlobWriter
 from onnxruntime_ep_coreml.coreml.package.tensors import ELEMENT_TYPES, Array, Shape, unpack
 
@@ -23,19 +23,24 @@ def belongs_in_file(dtype: str, shape: Shape, opset: int) -> bool:
     return dtype in BLOB_DTYPES[opset] and math.prod(shape) >= MIN_BLOB_ELEMENTS
 
 
-def _identity(constant: Value) -> str:
+def identity_key(constant: Value) -> str:
+    """It reads no bytes, but holds only within one program and those that share its context."""
     return f"{constant.dtype}:{constant.identity}"
+
+
+def content_key(constant: Value) -> str:
+    return f"{constant.dtype}:{math.prod(constant.shape)}:{constant_digest(constant)}"
 
 
 class WeightFile:
     """A blob file that only grows, so that the packages of a partition's shapes can all link to it.
 
-    Constants with equal keys are stored once. The default key holds within one process; to share a file
-    between processes, pass a digest of dtype and content, keep `offsets`, and lock around each write.
+    Constants with equal keys are stored once. To share a file between processes, pass `content_key`, keep
+    `offsets`, and lock around each write.
     """
 
     def __init__(
-        self, path: Path, offsets: dict[str, int] | None = None, key: Callable[[Value], str] = _identity
+        self, path: Path, offsets: dict[str, int] | None = None, key: Callable[[Value], str] = identity_key
     ) -> None:
         self.path = path
         self.offsets = {} if offsets is None else offsets

@@ -34,7 +34,12 @@ from onnxruntime_ep_coreml.coreml.package.tensors import (
     value_type,
 )
 from onnxruntime_ep_coreml.coreml.package.verifier import verify
-from onnxruntime_ep_coreml.coreml.package.weights import WeightFile, belongs_in_file
+from onnxruntime_ep_coreml.coreml.package.weights import (
+    WeightFile,
+    belongs_in_file,
+    content_key,
+    identity_key,
+)
 
 _MAX_STEM = 48  # characters of an ONNX node's name that are kept in the names of its values
 
@@ -57,7 +62,9 @@ def write_package(
     try:
         weight_path = path / layout.WEIGHT_FILE
         weight_path.parent.mkdir(parents=True)
-        with (weights or WeightFile(weight_path)).appending() as offset_of:
+        # Each function is legalised on its own, so equal weights may have different identities.
+        key = content_key if len(functions) > 1 else identity_key
+        with (weights or WeightFile(weight_path, key=key)).appending() as offset_of:
             spec = _model(functions, opset, offset_of, draw_noise)
         if weights is not None:
             weights.link_to(weight_path)
