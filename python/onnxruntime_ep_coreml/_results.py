@@ -16,15 +16,15 @@ _NAMES_TENSOR = re.compile(r"(.*?\b(?:input|rank of) )(.+?)( (?:has|is) .*)", re
 
 
 @functools.cache
-def provider_version() -> str:
+def installed_version(distribution: str = "onnxruntime-ep-coreml", otherwise: str = "unknown") -> str:
     from importlib import metadata  # it is slow to import
 
-    return next((each.version for each in metadata.distributions(name="onnxruntime-ep-coreml")), "unknown")
+    return next((each.version for each in metadata.distributions(name=distribution)), otherwise)
 
 
 def versions() -> dict[str, Any]:
     """What every JSON report starts with: the version of its format, and the release that wrote it."""
-    return {"version": FORMAT_VERSION, "provider_version": provider_version()}
+    return {"version": FORMAT_VERSION, "provider_version": installed_version()}
 
 
 class Result:

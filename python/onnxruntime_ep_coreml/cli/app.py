@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from onnxruntime_ep_coreml._results import provider_version
+from onnxruntime_ep_coreml._results import installed_version
 from onnxruntime_ep_coreml.cli.commands import (
     bench,
     cache,
@@ -38,7 +38,7 @@ app = typer.Typer(
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        say(f"ort-coreml {provider_version()}")
+        say(f"ort-coreml {installed_version()}")
         raise typer.Exit
 
 

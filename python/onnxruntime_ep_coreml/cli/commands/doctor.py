@@ -4,7 +4,6 @@ import os
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import metadata
 
 import numpy as np
 import onnx
@@ -12,6 +11,7 @@ import onnxruntime as ort
 
 from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml._provider.registration import get_library_path
+from onnxruntime_ep_coreml._results import installed_version
 from onnxruntime_ep_coreml._tools.report import report
 from onnxruntime_ep_coreml.cli import flags
 from onnxruntime_ep_coreml.cli.inputs.workload import (
@@ -45,10 +45,6 @@ class OptionSupport:
     values: list[str]  # empty for a path or a number
     unavailable: dict[str, str]  # the values that are errors here, and why
     no_effect: dict[str, str]  # the values that are accepted and do nothing here, and why
-
-
-def _version(distribution: str) -> str:
-    return next((each.version for each in metadata.distributions(name=distribution)), "not installed")
 
 
 def _devices() -> list[str]:
@@ -107,7 +103,7 @@ def doctor(as_json: flags.JsonFlag = False) -> Status:
 
     Example: ort-coreml doctor --json
     """
-    versions = {name: _version(name) for name in _DISTRIBUTIONS}
+    versions = {name: installed_version(name, "not installed") for name in _DISTRIBUTIONS}
     versions |= {"onnxruntime": ort.__version__, "python": platform.python_version()}
     cache, failure, options, devices = Cache(), _why_provider_fails(), list(_option_support()), _devices()
     writable = _cache_is_writable(cache)
