@@ -7,6 +7,7 @@
 #include "cpu/ops/channels_last.h"
 #include "cpu/passes/passes.h"
 #include "cpu/steps/matmul/engine.h"
+#include "cpu/steps/tensor/strided.h"
 #include "cpu/xnnpack/non_finite.h"
 #include "cpu/xnnpack/piece_runtime.h"
 #include "mil/mutex.h"
@@ -34,18 +35,10 @@ constexpr Twin kTwins[] = {
     {cpu::lowp_product, "xnnpack_int8"},
 };
 
-template <class T>
-void swap_last_axes(const T* from, mil::AxisSplit shape, T* to) {
-  for (int64_t i = 0; i < shape.outer; ++i, from += shape.size * shape.inner) {
-    for (int64_t j = 0; j < shape.inner; ++j) {
-      for (int64_t k = 0; k < shape.size; ++k) *to++ = from[k * shape.inner + j];
-    }
-  }
-}
-
-void swap_last_axes(mil::DType dtype, const std::byte* from, mil::AxisSplit shape, std::byte* to) {
-  if (dtype != mil::DType::fp32) return swap_last_axes(from, shape, to);
-  swap_last_axes(reinterpret_cast<const float*>(from), shape, reinterpret_cast<float*>(to));
+void swap_last_axes(mil::DType dtype, const void* from, mil::AxisSplit shape, void* to) {
+  const auto [outer, rows, columns] = shape;
+  const cpu::StridedCopy::View source{0, {rows * columns, 1, columns}}, target{0, {rows * columns, rows, 1}};
+  cpu::StridedCopy(mil::size_of(dtype), {outer, columns, rows}, source, target).run(from, to, cpu::Threads());
 }
 
 // A weight as XNNPACK reads it: see Layer::stored.
@@ -57,7 +50,7 @@ struct FilterLayout {
   size_t bytes() const { return stored.outer * stored.size * stored.inner * mil::size_of(dtype); }
   static bool is_lossless() { return true; }
   void pack(const cpu::RawWeight& raw, std::byte* out, const cpu::Threads& /*threads*/) const {
-    swap_last_axes(dtype, static_cast<const std::byte*>(raw.data), stored, out);
+    swap_last_axes(dtype, raw.data, stored, out);
   }
   void unpack(const std::byte* packed, std::byte* raw) const {
     swap_last_axes(dtype, packed, {stored.outer, stored.inner, stored.size}, raw);

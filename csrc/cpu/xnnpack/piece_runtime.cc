@@ -11,7 +11,7 @@ using mil::DType;
 using Kind = Layer::Kind;
 
 static_assert(XNN_EXTRA_BYTES <= kOverread);
-constexpr uint32_t kInput = 0, kOutput = 1;
+constexpr uint32_t kInput = 0, kOutput = 1, kNoFlags = 0;
 
 void check(xnn_status status, std::string_view action) {
   if (status == xnn_status_success) return;
@@ -29,7 +29,7 @@ class Subgraph {
     static const xnn_status started = xnn_initialize(nullptr);
     check(started, "start");
     xnn_subgraph_t created = nullptr;
-    check(xnn_create_subgraph(2, 0, &created), "create a subgraph");
+    check(xnn_create_subgraph(/*external_value_ids=*/2, kNoFlags, &created), "create a subgraph");
     graph_.reset(created);
     edge(kInput, p_.height.in, p_.width.in, l_.input_channels(), l_.input_zero);
     edge(kOutput, p_.height.out, p_.width.out, p_.channels, l_.output_zero);
@@ -39,11 +39,11 @@ class Subgraph {
     const cpu::WindowAxis &h = p_.height, &w = p_.width;
     check(l_.kind == Kind::max_pool
               ? xnn_define_max_pooling_2d(graph_.get(), h.pad, pad_after(w), pad_after(h), w.pad, h.kernel,
-                                          w.kernel, h.stride, w.stride, 1, 1, l_.low, l_.high, kInput,
-                                          kOutput, 0)
+                                          w.kernel, h.stride, w.stride, h.dilation, w.dilation, l_.low,
+                                          l_.high, kInput, kOutput, kNoFlags)
               : xnn_define_average_pooling_2d(graph_.get(), h.pad, pad_after(w), pad_after(h), w.pad,
                                               h.kernel, w.kernel, h.stride, w.stride, l_.low, l_.high, kInput,
-                                              kOutput, 0),
+                                              kOutput, kNoFlags),
           "define a pool");
   }
 
@@ -55,19 +55,20 @@ class Subgraph {
     const uint32_t weight =
         tensor(scales.size() > 1 ? xnn_datatype_qcint8 : bytes(), shape, filters, scales, l_.weight_zero);
     const uint32_t offset = tensor(scales.size() > 1 ? xnn_datatype_qcint32 : xnn_datatype_qint32,
-                                   {p_.channels}, bias, scales, 0);
-    check(connected
-              ? xnn_define_fully_connected(graph_.get(), l_.low, l_.high, kInput, weight, offset, kOutput, 0)
-              : xnn_define_convolution_2d(graph_.get(), h.pad, pad_after(w), pad_after(h), w.pad, h.kernel,
-                                          w.kernel, h.stride, w.stride, h.dilation, w.dilation, l_.groups,
-                                          l_.inputs, p_.channels / l_.groups, l_.low, l_.high, kInput, weight,
-                                          offset, kOutput, 0),
+                                   {p_.channels}, bias, scales, /*zero=*/0);
+    check(connected ? xnn_define_fully_connected(graph_.get(), l_.low, l_.high, kInput, weight, offset,
+                                                 kOutput, kNoFlags)
+                    : xnn_define_convolution_2d(graph_.get(), h.pad, pad_after(w), pad_after(h), w.pad,
+                                                h.kernel, w.kernel, h.stride, w.stride, h.dilation,
+                                                w.dilation, l_.groups, l_.inputs, p_.channels / l_.groups,
+                                                l_.low, l_.high, kInput, weight, offset, kOutput, kNoFlags),
           "define a layer");
   }
 
   std::shared_ptr<xnn_runtime> compile() {
     xnn_runtime_t runtime = nullptr;
-    check(xnn_create_runtime_v2(graph_.get(), nullptr, 0, &runtime), "create a runtime");
+    check(xnn_create_runtime_v2(graph_.get(), /*threadpool=*/nullptr, kNoFlags, &runtime),
+          "create a runtime");
     return {runtime, xnn_delete_runtime};
   }
 

@@ -107,3 +107,10 @@ def test_a_fused_relu_keeps_nan_and_infinity(check):
         expected=[np.tile(np.array([[np.nan], [np.inf], [0]], np.float32), 20)],
         backends=CPU,
     )
+
+
+@pytest.mark.parametrize("columns", [1, 3, 5, 40])
+def test_a_packed_weight_is_restored_for_a_product_that_packs_it_another_way(check, columns):
+    weight = np.random.default_rng(columns).normal(0, 0.2, (64, columns)).astype(np.float32)
+    model = "(float[7,64] x) => (float[7,64] y) { p = MatMul(x, w) q = Tanh(p) y = Gemm<transB=1>(q, w) }"
+    check(model, initializers={"w": weight}, backends=["CPU"])

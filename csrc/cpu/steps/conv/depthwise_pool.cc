@@ -6,6 +6,7 @@
 #include "cpu/machine/isa.h"
 #include "cpu/ops/channels_last.h"
 #include "cpu/steps/matmul/engine.h"
+#include "cpu/steps/matmul/patches.h"
 
 namespace coreml_ep::cpu {
 namespace {
@@ -72,6 +73,31 @@ Step pool(const Op& op) {
   return {.run = run, .flops = w.taps() * op.output().count()};
 }
 
+Step pool_bytes(const Op& op) {
+  const Patches patches(op.record<Pooling>().window, op[0].shape(), /*element_size=*/1);
+  const bool is_signed = op[0].dtype() == DType::int8;
+  const auto run = [=, taps = patches.tap_offsets(1)](const Call& call) {
+    const auto* x = call.in<uint8_t>(0);
+    if (patches.is_padded()) {
+      patches.pad(call.scratch, is_signed ? -128 : 0, call.threads,
+                  [&](int64_t first, int64_t count, std::byte* to) { std::memcpy(to, x + first, count); });
+      x = reinterpret_cast<const uint8_t*>(call.scratch);
+    }
+    const int64_t channels = patches.channels();
+    const auto maximum = kernels<QuantizationKernels>().maximum;
+    call.threads.for_ranges(patches.rows(), channels * patches.taps(), [&](int64_t begin, int64_t end) {
+      int64_t offsets[kMaxBlockRows];
+      for (int64_t row = begin; row < end; ++row) {
+        const int64_t i = (row - begin) % kMaxBlockRows;
+        if (i == 0) patches.row_offsets(row, std::min(kMaxBlockRows, end - row), offsets);
+        maximum(is_signed, x + offsets[i], taps.data(), patches.taps(), call.out<uint8_t>() + row * channels,
+                channels);
+      }
+    });
+  };
+  return {run, patches.is_padded() ? patches.padded_bytes() : 0};
+}
+
 // Moments are taken over pieces that stay in cache and then merged, so the input is fetched once.
 struct Moments {
   static constexpr int64_t kLength = 128;  // positions in a piece
@@ -129,7 +155,10 @@ Step moments(const Op& op) {
           .flops = 3 * op[0].count()};
 }
 
-const Steps kSteps{{&depthwise_last, depthwise}, {&pool_last, pool}, {&moments_last, moments}};
+const Steps kSteps{{&depthwise_last, depthwise},
+                   {&pool_last, pool},
+                   {&max_pool_bytes, pool_bytes},
+                   {&moments_last, moments}};
 
 }  // namespace
 }  // namespace coreml_ep::cpu

@@ -1,6 +1,5 @@
 // Convolutions, pools and upsampling as MIL lays them out, one channel's plane after another. They serve
-// constant folding and tensors with too few channels to fill a vector; passes/channels_last.cc takes the rest
-// elsewhere.
+// constant folding and tensors with too few channels to fill a vector. The rest run with channels last.
 #include <cmath>
 #include <limits>
 
@@ -65,9 +64,9 @@ Step convolution(const Op& op) {
       const float* weights = call.in(1) + filter * w.taps();
       if (!transposed) multiply_padding(w, weights, y);
       for (int64_t line = 0; line < w.out_lines(); ++line) {
-        for_runs(w, line, [&](int64_t wide, int64_t narrow, int64_t count, int64_t tap) {
-          if (transposed) return add_scaled(weights[tap], x + narrow, 1, y + wide, w.width.stride, count);
-          add_scaled(weights[tap], x + wide, w.width.stride, y + narrow, 1, count);
+        for_runs(w, line, [&](int64_t strided, int64_t dense, int64_t count, int64_t tap) {
+          if (transposed) return add_scaled(weights[tap], x + dense, 1, y + strided, w.width.stride, count);
+          add_scaled(weights[tap], x + strided, w.width.stride, y + dense, 1, count);
         });
       }
     }
@@ -88,9 +87,9 @@ void pool_line(const Window& w, int64_t line, bool average, const float* x, floa
   const WindowAxis& axis = w.width;
   const int64_t starts = (axis.out - 1) * axis.stride + 1,
                 length = std::max(starts + axis.kernel - 1, axis.pad + axis.in);
-  auto* padded = reinterpret_cast<float*>(thread_scratch((length + starts) * sizeof(float), 0));
-  auto* sources =
-      reinterpret_cast<WindowLine::Source*>(thread_scratch(w.taps() * sizeof(WindowLine::Source), 1));
+  auto* padded = reinterpret_cast<float*>(thread_scratch((length + starts) * sizeof(float)));
+  auto* sources = reinterpret_cast<WindowLine::Source*>(
+      thread_scratch(w.taps() * sizeof(WindowLine::Source), /*slot=*/1));
   const auto combine = [&](int64_t count, int64_t positions, float* out) {
     const WindowLine whole{sources, count, positions, 1, 1, 1, 1, 0, 0, 1, out};
     average ? vector.average(whole, 1) : vector.maximum(whole);

@@ -174,7 +174,6 @@ class Winograd final : public Engine {
     const int64_t parts = t_.planes / t_.taps, part = depth * width / parts;
     auto* weights = reinterpret_cast<float*>(thread_scratch(t_.planes * step * sizeof(float)));
     Gemm gemm = whole;
-    gemm.epilogue.residual_stride = gemm.c_stride;
     for (int64_t first = 0; first < t_.inputs; first += depth) {
       gemm.k = std::min(depth, t_.inputs - first);
       t_.transforms->weigh({panel.data + first * width, panel.taps, panel.tap_step, gemm.k * width}, weights,
@@ -185,7 +184,7 @@ class Winograd final : public Engine {
         gemm.a = whole.a + p * whole_step() + first;
         gemm.b = weights + p * step;
         gemm.c = whole.c + p * sums_step;
-        gemm.epilogue.residual = first > 0 ? gemm.c : nullptr;
+        gemm.epilogue = {.residual = first > 0 ? gemm.c : nullptr, .residual_stride = gemm.c_stride};
         gemm.streamed = p < parts * t_.taps;
         gemm.next_input = {next + p / parts * panel.tap_step + p % parts * part, static_cast<size_t>(part)};
         fetch(gemm.a + whole_step(), gemm.m, gemm.k);

@@ -142,13 +142,9 @@ class BlockwiseEngine final : public Engine {
                   .a_stride = depth_,
                   .b = decoded,
                   .c = call.out() + block.row * columns_ + column,
-                  .c_stride = columns_,
-                  .epilogue = epilogue.at(block.row, column)};
-        if (first + slice < depth_) gemm.epilogue.activation = {};
-        if (first > 0) {
-          gemm.epilogue.bias = nullptr;
-          gemm.epilogue.residual = gemm.c;
-        }
+                  .c_stride = columns_};
+        gemm.epilogue =
+            epilogue.at(block.row, column).for_slice(first == 0, first + slice >= depth_, gemm.c, columns_);
         table().decode(layout_.format, panel_at(column), gemm.n, first, gemm.k, decoded);
         multiply(gemm);
       }

@@ -124,17 +124,9 @@ void multiply(const Gemm& g, const Block& block) {
       p.b = weights(column, slice);
       p.b_stride = g.b_stride > 0 ? g.b_stride : width(column);
       p.c = g.c + block.row * g.c_stride + column;
-      p.finish = g.epilogue.at(block.row, column).in_registers();
-      // Later slices add to the result so far, and only the last one clamps it.
-      p.residual_stride = first ? g.epilogue.residual_stride : g.c_stride;
-      if (!first) {
-        p.finish.bias = nullptr;
-        p.finish.residual = p.c;
-      }
-      if (!last) {
-        p.finish.low = -kUnbounded;
-        p.finish.high = kUnbounded;
-      }
+      const Epilogue epilogue = g.epilogue.at(block.row, column).for_slice(first, last, p.c, g.c_stride);
+      p.finish = epilogue.in_registers();
+      p.residual_stride = epilogue.residual_stride;
       if (share > 0) {
         p.upcoming = next_input.data() + (column - block.column) / kernel.panel * share;
         p.upcoming_count = first ? share : 0;

@@ -26,6 +26,12 @@ struct Epilogue {
             residual_stride,
             activation};
   }
+  // For one slice of a deep sum. Later slices add to the result so far, and only the last is activated.
+  Epilogue for_slice(bool first, bool last, const float* result, int64_t stride) const {
+    const Activation after = last ? activation : Activation();
+    return first ? Epilogue{alpha, scale, bias, residual, residual_stride, after}
+                 : Epilogue{alpha, scale, nullptr, result, stride, after};
+  }
   // A kernel does this part in registers, and the rest on a block of the result that is still in cache.
   Finish in_registers() const {
     const bool clips = activation.kind == Activation::Kind::clip;

@@ -1,6 +1,5 @@
-// The engine for int8 and bf16 products. A task takes a block of the result panel by panel. The sums of a few
-// rows wait in the L1 cache between the multiplier and the epilogue, so that neither has to know the other's
-// variants.
+// The engine for int8 and bf16 products. A task takes its block panel by panel. The sums of a few rows wait
+// in the L1 cache between the multiplier and the epilogue, so that neither knows the other's variants.
 #include "cpu/kernels/dot/int8.h"
 #include "cpu/machine/isa.h"
 #include "cpu/steps/matmul/engine.h"
@@ -161,7 +160,7 @@ class LowpEngine final : public Engine {
                 .sums = sums};
     if (*weight.has_zeros) sum_rows(p, operands, block.rows, row_sums);
 
-    const int64_t panel = table().panel, tiles = ceil_div(block.rows, operands.multiplier.tile_rows);
+    const int64_t panel = panel_width(), tiles = ceil_div(block.rows, operands.multiplier.tile_rows);
     const int64_t corner = block.group * out_group_step_ + block.row * finish_.stride;
     SumsFinish f = operands.finish;
     f.sums = sums;

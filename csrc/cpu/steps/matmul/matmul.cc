@@ -71,7 +71,7 @@ struct IntegerMatmul final : Engine {
   }
 };
 
-// Packing would cost more than a few rows gain from it, so only the columns beyond whole vectors are packed.
+// Packing would cost more than a few rows gain from it, so only the columns beyond whole panels are packed.
 void multiply_in_place(Gemm gemm, const Threads& threads) {
   const int64_t panels = gemm.n / panel_width(), whole = panels * panel_width();
   Gemm rest = gemm;
