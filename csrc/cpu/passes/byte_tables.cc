@@ -1,7 +1,7 @@
 // Whatever elementwise ops compute from one quantised tensor and single numbers has at most 256 results.
 // Folding the same ops over all bytes gives them as a table, and one lookup takes the place of the ops.
+#include "cpu/ops/quantized.h"
 #include "cpu/passes/passes.h"
-#include "cpu/steps/elementwise/quantization.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/quantized.h"
 #include "mil/ops/tensor.h"

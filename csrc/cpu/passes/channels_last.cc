@@ -2,8 +2,8 @@
 // next one cancels if it can work with channels last too, so only those at a region's edges remain.
 #include "cpu/ops/channels_last.h"
 
+#include "cpu/ops/quantized.h"
 #include "cpu/passes/passes.h"
-#include "cpu/steps/elementwise/quantization.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/interpolation.h"
 #include "mil/ops/quantized.h"

@@ -4,9 +4,9 @@
 #include <ranges>
 
 #include "cpu/ops/product.h"
+#include "cpu/ops/quantized.h"
 #include "cpu/passes/passes.h"
 #include "cpu/steps/elementwise/activation.h"
-#include "cpu/steps/elementwise/quantization.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/quantized.h"
 #include "mil/ops/tensor.h"

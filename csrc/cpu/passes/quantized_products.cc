@@ -1,8 +1,8 @@
 // Turns products of quantised tensors into ops that work on their integers, whether the model says so with
 // integer operators or by dequantising the operands of a float one.
 #include "cpu/ops/channels_last.h"
+#include "cpu/ops/quantized.h"
 #include "cpu/passes/passes.h"
-#include "cpu/steps/elementwise/quantization.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/linear.h"

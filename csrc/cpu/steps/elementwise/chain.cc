@@ -2,8 +2,8 @@
 
 #include <cstring>
 
+#include "cpu/ops/quantized.h"
 #include "cpu/steps/elementwise/element_loops.h"
-#include "cpu/steps/elementwise/quantization.h"
 #include "cpu/steps/tensor/strided.h"
 #include "mil/ops/elementwise.h"
 

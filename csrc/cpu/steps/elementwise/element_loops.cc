@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "cpu/machine/isa.h"
+#include "cpu/ops/quantized.h"
 #include "cpu/steps/elementwise/activation.h"
-#include "cpu/steps/elementwise/quantization.h"
 #include "cpu/steps/tensor/strided.h"
 #include "mil/integer_types.h"
 #include "mil/ops/elementwise.h"

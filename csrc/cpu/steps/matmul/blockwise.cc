@@ -8,7 +8,7 @@
 
 #include "cpu/kernels/dot/int8.h"
 #include "cpu/machine/isa.h"
-#include "cpu/steps/elementwise/quantization.h"
+#include "cpu/ops/quantized.h"
 #include "cpu/steps/matmul/engine.h"
 #include "mil/ops/quantized.h"
 

@@ -6,7 +6,7 @@
 
 #include "cpu/kernels/lowp.h"
 #include "cpu/machine/isa.h"
-#include "cpu/steps/elementwise/quantization.h"
+#include "cpu/ops/quantized.h"
 
 namespace coreml_ep::cpu {
 namespace {

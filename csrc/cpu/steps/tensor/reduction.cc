@@ -21,19 +21,6 @@ void transpose(const float* from, int64_t from_stride, float* to, int64_t to_str
               {reinterpret_cast<std::byte*>(to), to_stride, 1});
 }
 
-// Calls body(outer index, first column, columns) for pieces of a tensor, on all threads.
-template <class Body>
-void for_columns(const Threads& threads, const AxisSplit& split, int64_t cost, const Body& body) {
-  const int64_t pieces = mil::ceil_div(split.inner, kColumns);
-  threads.for_ranges(split.outer * pieces, split.size * std::min(split.inner, kColumns) * cost,
-                     [&](int64_t begin, int64_t end) {
-                       for (int64_t i = begin; i < end; ++i) {
-                         const int64_t column = i % pieces * kColumns;
-                         body(i / pieces, column, std::min(kColumns, split.inner - column));
-                       }
-                     });
-}
-
 // A row shorter than this costs more to combine across the lanes of a vector than to transpose.
 constexpr int64_t kShortRow = 16, kShortSoftmax = 32;
 
@@ -46,11 +33,12 @@ bool has_short_rows(const AxisSplit& split, int64_t limit) {
 template <class Body>
 void for_turned_rows(const Threads& threads, const float* x, const AxisSplit& split, int64_t cost,
                      const Body& body) {
-  for_columns(threads, {1, split.size, split.outer}, cost + 2, [&](int64_t, int64_t first, int64_t rows) {
-    alignas(64) float tile[kShortSoftmax * kColumns];
-    transpose(x + first * split.size, split.size, tile, kColumns, rows, split.size);
-    body(first, rows, tile);
-  });
+  for_columns<kColumns>(threads, {1, split.size, split.outer}, cost + 2,
+                        [&](int64_t, int64_t first, int64_t rows) {
+                          alignas(64) float tile[kShortSoftmax * kColumns];
+                          transpose(x + first * split.size, split.size, tile, kColumns, rows, split.size);
+                          body(first, rows, tile);
+                        });
 }
 
 // As in ONNX Runtime, an int64 sum or product that does not fit saturates. An int32 one wraps.
@@ -59,7 +47,7 @@ void reduce_integers(Reduction kind, const AxisSplit& split, const void* from, v
                      const Threads& threads) {
   using Wide = __int128_t;
   constexpr Wide kLimit = Wide{1} << 63;
-  for_columns(threads, split, 8, [&](int64_t outer, int64_t first, int64_t columns) {
+  for_columns<kColumns>(threads, split, 8, [&](int64_t outer, int64_t first, int64_t columns) {
     for (int64_t column = first; column < first + columns; ++column) {
       const T* x = static_cast<const T*>(from) + outer * split.size * split.inner + column;
       const auto fold = [&](auto result, const auto& combine) {
@@ -93,7 +81,7 @@ void reduce_floats(Reduction kind, const AxisSplit& split, const void* from, voi
       vector.reduce_rows(kind, x + begin * split.size, out + begin, end - begin, split.size);
     });
   }
-  for_columns(threads, split, 1, [&](int64_t outer, int64_t column, int64_t columns) {
+  for_columns<kColumns>(threads, split, 1, [&](int64_t outer, int64_t column, int64_t columns) {
     vector.reduce_columns(kind, x + outer * split.size * split.inner + column, split.inner,
                           out + outer * split.inner + column, split.size, columns);
   });
@@ -150,7 +138,7 @@ Step softmax(const Op& op) {
                             split.size);
       });
     }
-    for_columns(call.threads, split, kCost, [&](int64_t outer, int64_t column, int64_t columns) {
+    for_columns<kColumns>(call.threads, split, kCost, [&](int64_t outer, int64_t column, int64_t columns) {
       const int64_t offset = outer * split.size * split.inner + column;
       vector.softmax_columns(call.in(0) + offset, call.out() + offset, split.inner, split.size, columns);
     });

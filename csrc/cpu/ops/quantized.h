@@ -1,4 +1,4 @@
-// What the kernels for quantised tensors share: reading scales and zero points, and decoding weights.
+// The CPU back end's own ops on quantised tensors, and what passes and steps read from such tensors.
 #pragma once
 
 #include "cpu/kernels/quantization.h"
