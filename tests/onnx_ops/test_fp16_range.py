@@ -47,3 +47,12 @@ def test_a_step_within_a_node_does_not_underflow(check, case):
     rng = np.random.default_rng(0)
     feeds = {name: np.float16(size * rng.standard_normal(shape)) for name, (size, *shape) in inputs.items()}
     check_against_the_largest(check, nodes, feeds)
+
+
+@pytest.mark.parametrize(("size", "gamma", "variance"), [(1e4, 1e-4, 6e4), (1e-3, 1e3, 1e-5)])
+def test_a_batch_norm_whose_joined_scale_is_outside_fp16(check, size, gamma, variance):
+    x = np.float16(size * np.random.default_rng(0).standard_normal((2, 8, 4)))
+    constants = {
+        name: np.full(8, value, np.float16) for name, value in zip("gzv", (gamma, 0, variance), strict=True)
+    }
+    check_against_the_largest(check, "y = BatchNormalization(x, g, z, z, v)", {"x": x}, constants)

@@ -1,4 +1,6 @@
 // The normalisations. Those that standardise are all MIL's layer_norm over a suitable view of the input.
+#include <cmath>
+
 #include "mil/ops/convolution.h"
 #include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
@@ -35,6 +37,12 @@ Value scale_channels(Value x, Value scale, Value bias) {
   return x * per_channel(scale, x) + per_channel(bias, x);
 }
 
+// Whether a factor is known to keep its precision in fp16.
+bool fits_fp16(Value factor) {
+  const auto fits = [](double x) { return x == 0 || (std::abs(x) >= 0x1p-14 && std::abs(x) <= 65504); };
+  return factor.constant() && std::ranges::all_of(factor.reals(), fits);
+}
+
 Emitter batch_normalization(Node& node) {
   const double epsilon = node.real("epsilon", 1e-5F), momentum = node.real("momentum", 0.9F);
   const bool training = node.flag("training_mode");
@@ -53,7 +61,12 @@ Emitter batch_normalization(Node& node) {
       out.push_back(mil::cast(wide(in[4]) * momentum + m.variance * (1 - momentum), in[4].dtype()));
     }
     const Value scale = wide(in[1]) / mil::sqrt(m.variance + epsilon);
-    out[0] = scale_channels(x, scale, wide(in[2]) - m.mean * scale);
+    if (x.dtype() == DType::fp16 && !fits_fp16(scale)) {
+      const Value unit = mil::rsqrt(m.variance + epsilon);
+      out[0] = scale_channels(scale_channels(x, unit, -m.mean * unit), in[1], in[2]);
+    } else {
+      out[0] = scale_channels(x, scale, wide(in[2]) - m.mean * scale);
+    }
     return out;
   };
 }
