@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from harness import assert_close, assert_placed, make_model, open_session
+from harness.padding import proving
 from harness.releases import released_before
 
 
@@ -27,3 +29,20 @@ def test_the_padding_of_a_prompt_may_hold_anything(check_node, attributes, dtype
         **attributes,
     )
     assert np.isfinite(y).all()
+
+
+def test_a_ragged_batch_has_size_classes(empty_cache):
+    model = make_model("""(float[2,1,16] x, float[2,1,P,16] past, int32[2] last, int32 total) => (y, k, v) {
+        y, k, v = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(
+            x, x, x, past, past, last, total) }""")
+    rng = np.random.default_rng(0)
+    with proving() as proof:
+        session = open_session(model, Backend="Simulator")
+        assert_placed(session)
+        for past in range(3, 12):
+            x, cache = (rng.standard_normal(shape, np.float32) for shape in [(2, 1, 16), (2, 1, past, 16)])
+            lengths = {"last": np.int32([past, 2]), "total": np.array(past + 1, np.int32)}
+            session.run(None, {"x": x, "past": cache} | lengths)
+    assert proof.padded > 0 and not proof.refusals
+    for padded, exact in proof.pairs:
+        assert_close(padded, exact)
