@@ -54,8 +54,7 @@ bool join(const Op& op, Value result, Product& p) {
   return activation.has_value();
 }
 
-// Joins quantize(dequantize(bytes) + dequantize(other)) and returns its last op, or null if that does not
-// follow.
+// Joins quantize(dequantize(bytes) + dequantize(other)) if it follows. Returns its last op, or null.
 Op* join_addition(Value bytes, Product& p) {
   const Op* real = bytes.only_user();
   const auto result = real && real->is(mil::dequantize) ? affine_of(*real) : std::nullopt;

@@ -145,8 +145,7 @@ std::optional<Layer> layer_of(const Op& op) {
   return p->is(cpu::fused_matmul) ? fully_connected(*p) : convolution(*p);
 }
 
-// Each piece packs the weights that it uses, so threads share the channels where the weights outweigh the
-// input.
+// Each piece packs the weights that it uses, so threads share the channels if those outweigh the input.
 std::vector<Piece> pieces_of(const Layer& l, int64_t count) {
   const int64_t units = mil::ceil_div(l.outputs, kChannelUnit);
   const bool by_channels = l.groups == 1 && units > 1 && l.taps() * l.outputs > l.pixels();

@@ -1,6 +1,5 @@
-// The engine for dense and grouped convolution with channels last: a GEMM with one row for each output
-// position. It is indirect convolution: where im2col would copy a row, a table points at the input under each
-// tap.
+// The engine for dense and grouped convolution with channels last: a GEMM with a row for each position.
+// It is indirect convolution: where im2col would copy a row, a table points at the input under each tap.
 #include <cmath>
 
 #include "cpu/steps/matmul/engine.h"

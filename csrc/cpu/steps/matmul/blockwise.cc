@@ -1,6 +1,5 @@
-// The engine for weights with a scale for each block. A few rows (GEMV) meet the weight's integers directly.
-// For many, each slice of a panel is decoded into the cache for the fp32 GEMM, so no whole weight is ever
-// expanded.
+// The engine for weights with a scale for each block. A few rows (GEMV) meet the integers directly. For many,
+// each slice of a panel is decoded into the cache for the fp32 GEMM, so no whole weight is ever expanded.
 #include "cpu/kernels/blockwise.h"
 
 #include <bit>

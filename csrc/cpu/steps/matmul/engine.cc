@@ -1,4 +1,4 @@
-// The step for every product with a weight: it runs the first engine that takes the product.
+// The step for matrix products and dense convolutions: it runs the first engine that takes the product.
 #include "cpu/steps/matmul/engine.h"
 
 #include "mil/ops/linear.h"
