@@ -11,9 +11,10 @@ from onnxruntime_ep_coreml._provider.options import ProviderOptions
 from onnxruntime_ep_coreml._provider.prefer import Preference, prefer
 from onnxruntime_ep_coreml._provider.registration import get_ep_name, get_library_path, provider, register
 from onnxruntime_ep_coreml._provider.session import wait_for_compiles
+from onnxruntime_ep_coreml._tools.compiled import CompiledProgram
 from onnxruntime_ep_coreml._tools.explain import Explanation, explain
 from onnxruntime_ep_coreml._tools.export import Export, export
-from onnxruntime_ep_coreml._tools.precompile import CompiledProgram, precompile
+from onnxruntime_ep_coreml._tools.precompile import precompile
 from onnxruntime_ep_coreml._tools.report import Report, report
 from onnxruntime_ep_coreml.coreml.status import CoreMLWarning
 

@@ -67,14 +67,14 @@ def test_it_compiles_nothing_and_takes_a_back_end_that_is_absent(empty_cache, tm
 
 
 def test_advice_follows_the_model_and_the_options():
-    assert "B, S can vary" in advice(ENCODER)
+    assert "their own sizes" in advice(ENCODER)
     assert "Precision=Float16" in advice(ENCODER)
     assert "Precision=Float16" not in advice(ENCODER, options={"Precision": "Float16"})
     assert "RequireStaticInputShapes=0" in advice(ENCODER, options={"RequireStaticInputShapes": 1})
     assert "NonZero" in advice(DIVIDED)
     assert "float32" in advice(make_model("(double[2] x) => (double[2] y) { y = Neg(x) }"))
     decoder = "(float[P] past_key, float[1] x) => (float[T] y) { y = Concat<axis = 0>(past_key, x) }"
-    assert "decoding stays on the CPU" in advice(make_model(decoder))
+    assert "their own sizes" in advice(make_model(decoder))
 
 
 def test_names_stay_text_in_a_terminal_and_a_notebook():

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from onnxruntime_ep_coreml._results import Refusal, first_few
+from onnxruntime_ep_coreml._tools.partition import Partition
 from onnxruntime_ep_coreml.coreml.settings import wants_fp16
 
-if TYPE_CHECKING:
-    from onnxruntime_ep_coreml._tools.explain import Partition
-
 _CONTROL_FLOW = {"If", "Loop", "Scan"}
-# Nothing in a graph marks a key-value cache, but exporters agree on its name.
-_CACHE_NAME = re.compile("past|cache", re.IGNORECASE)
 
 
 def _for_refusals(refusals: Sequence[Refusal]) -> Iterator[str]:
@@ -38,37 +32,34 @@ def _for_refusals(refusals: Sequence[Refusal]) -> Iterator[str]:
             yield f"Set {option}={value} to let the provider take the nodes that this option keeps out."
 
 
-def _for_free_sizes(free_sizes: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    if caches := [name for name in free_sizes if _CACHE_NAME.search(name)]:
+def _for_size_classes(partitions: Sequence[Partition]) -> Iterator[str]:
+    checks = [each.size_classes for each in partitions if each.size_classes]
+    states = {each.state for each in checks}
+    if "padded" in states:
         yield (
-            f"A key-value cache that grows ({first_few(caches)}) has a new shape at every step, so decoding "
-            "stays on the CPU back end. For Core ML, export a cache of fixed length with a mask."
+            "Feed inputs at their own sizes: the provider pads them to size classes, and the CPU back end "
+            "serves a class until it is compiled. To compile ahead, give `ort-coreml compile` ranges, as in "
+            "--dim NAME=1..512."
         )
-    elif free_sizes:
-        sizes = list(dict.fromkeys(size for each in free_sizes.values() for size in each if size != "?"))
-        which = first_few(sizes) if sizes else f"the sizes of {first_few(list(free_sizes))}"
+    if "refused" in states:
+        nodes = first_few([each.node for each in checks if each.node]) or "A partition"
         yield (
-            f"Core ML compiles one program for each shape, and {which} can vary. Fix a size with "
-            "SessionOptions.add_free_dimension_override_by_name, or pad inputs to a few sizes. "
-            "The CPU back end serves a shape until it has run often enough to be compiled."
+            f"{nodes} cannot be padded, so Core ML serves only the shapes that run often enough to be "
+            "compiled. Keep to a few shapes, and compile them ahead with `ort-coreml compile`."
         )
+    if "off" in states:
+        yield "Leave SizeClasses at Auto to let varying sizes share Core ML programs."
 
 
 def advise(
     partitions: Sequence[Partition],
     refusals: Sequence[Refusal],
-    free_sizes: Mapping[str, Sequence[str]],
     options: Mapping[str, str],
 ) -> Iterator[str]:
     yield from _for_refusals(refusals)
     if not partitions:
         return
-    yield from _for_free_sizes(free_sizes)
-    if cut := [str(each.index) for each in partitions if each.boundary and each.boundary.data_decides_shape]:
-        yield (
-            f"The data decides the shapes in partition {first_few(cut)}, so most runs of that stay on the "
-            "CPU back end. For Core ML, export that part alone and pad its input to a few sizes."
-        )
+    yield from _for_size_classes(partitions)
     if any(each.core_ml is None for each in partitions):
         yield "Give shapes, or real inputs where the data decides them, to see what Core ML would refuse."
     types = {port.type for each in partitions for port in (*each.inputs, *each.outputs)}

@@ -2,81 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnxruntime_ep_coreml import _core
-from onnxruntime_ep_coreml._model.shapes import Shapes, resolve_shapes, shape_text
+from onnxruntime_ep_coreml._model.shapes import Shapes, resolve_shapes
 from onnxruntime_ep_coreml._provider.session import Model, native_session, open_for_inspection
-from onnxruntime_ep_coreml._results import Refusal, Result, counted, first_few, refusal_lines
+from onnxruntime_ep_coreml._results import Refusal, Result, counted, refusal_lines
 from onnxruntime_ep_coreml._tools.advice import advise
+from onnxruntime_ep_coreml._tools.partition import Boundary, CoreMLCheck, Node, Partition, Port
 from onnxruntime_ep_coreml.coreml.settings import OPSETS, default_target, wants_fp16
-
-if TYPE_CHECKING:
-    import onnxruntime
-
-
-@dataclass(frozen=True)
-class Node:
-    name: str  # its first output's, if it has none
-    op_type: str
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or output of a partition."""
-
-    name: str
-    type: str
-    shape: tuple[int | None, ...] | None  # as declared; None for an unknown size or rank
-    decides_shape: bool  # each of its values gets a program of its own
-
-
-@dataclass(frozen=True)
-class Boundary:
-    """Why a partition is not part of the one before it."""
-
-    node: str
-    op_type: str
-    data_decides_shape: bool  # otherwise `node` stays with ONNX Runtime and lies between the two
-    reason: str
-
-
-@dataclass(frozen=True)
-class CoreMLCheck:
-    """Whether Core ML can compute a partition at the given shapes."""
-
-    shapes: dict[str, tuple[int, ...]]
-    ops: int  # in the program that Core ML would get
-    refusal: str | None
-
-
-@dataclass(frozen=True)
-class Partition:
-    index: int
-    nodes: tuple[Node, ...]
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    body_of: str | None  # the If, Loop or Scan that holds it
-    boundary: Boundary | None  # None for the first of a graph
-    core_ml: CoreMLCheck | None  # None if its shapes are not known
-
-    def lines(self) -> Iterator[str]:
-        where = f" in {self.body_of}" if self.body_of else ""
-        kinds = Counter(node.op_type for node in self.nodes).most_common()
-        summary = first_few([f"{count} {op_type}" for op_type, count in kinds])
-        yield f"Partition {self.index}{where}: {counted(len(self.nodes), 'node')} ({summary})"
-        if self.boundary:
-            yield f"  It is apart because {self.boundary.reason}."
-        known = self.core_ml.shapes if self.core_ml else {}
-        inputs = [f"{port.name}{shape_text(known.get(port.name, port.shape))}" for port in self.inputs]
-        yield f"  Inputs: {first_few(inputs) or 'none'}"
-        if self.core_ml and self.core_ml.refusal:
-            yield f"  Core ML refuses it, so the CPU back end runs it: {self.core_ml.refusal}"
-        elif self.core_ml:
-            yield f"  It lowers to {counted(self.core_ml.ops, 'Core ML op')}."
 
 
 @dataclass(frozen=True, repr=False)
@@ -125,29 +61,27 @@ def _check_core_ml(
     return CoreMLCheck(shapes, len(legal.ops), None)
 
 
-def _partitions(native: _core.Session, known: dict[str, tuple[int, ...]]) -> Iterator[Partition]:
+def _partitions(
+    native: _core.Session, model_inputs: Collection[str], known: dict[str, tuple[int, ...]]
+) -> Iterator[Partition]:
+    from onnxruntime_ep_coreml._tools.class_check import check_classes  # it imports NumPy
+
+    guessed = dict(known)
     for index, each in enumerate(native.partitions()):
+        nodes = tuple(Node(*node) for node in each["nodes"])
         inputs = tuple(Port(**port) for port in each["inputs"])
         # A branch may be invalid for shapes that never reach it, so a body is checked only if it has run.
         may_check = not each["body_of"] or native.activity(index)["shapes"]
         yield Partition(
             index=index,
-            nodes=tuple(Node(*node) for node in each["nodes"]),
+            nodes=nodes,
             inputs=inputs,
             outputs=tuple(Port(**port) for port in each["outputs"]),
             body_of=each["body_of"],
             boundary=Boundary(**each["boundary"]) if each["boundary"] else None,
             core_ml=_check_core_ml(native, index, [p.name for p in inputs], known) if may_check else None,
+            size_classes=check_classes(native, index, nodes, inputs, model_inputs, guessed),
         )
-
-
-def _free_sizes(session: onnxruntime.InferenceSession) -> dict[str, list[str]]:
-    """The sizes that each input leaves open, for those that leave any."""
-    sizes = {
-        each.name: [size or "?" for size in each.shape if not isinstance(size, int)]
-        for each in session.get_inputs()
-    }
-    return {name: free for name, free in sizes.items() if free}
 
 
 def explain(
@@ -160,7 +94,8 @@ def explain(
 ) -> Explanation:
     """Return the model's partitions, the nodes that stay with ONNX Runtime, the reasons, and advice.
 
-    It needs no shapes and compiles nothing. With `shapes` or `dims` it also says what Core ML would refuse.
+    It needs no shapes and compiles nothing. It also says which partitions run in size classes.
+    With `shapes` or `dims` it also says what Core ML would refuse.
     Where the data decides a partition's shapes, that needs `feeds`, on which the model is run once.
     """
     session = open_for_inspection(model, options)
@@ -170,7 +105,7 @@ def explain(
         session.run(None, dict(feeds))
     elif shapes or dims:
         known = resolve_shapes({v.name: v.shape for v in session.get_inputs()}, shapes or {}, dims or {})
-    partitions = tuple(_partitions(native, known))
+    partitions = tuple(_partitions(native, [each.name for each in session.get_inputs()], known))
     refusals = tuple(Refusal(**each) for each in native.refusals())
-    advice = advise(partitions, refusals, _free_sizes(session), native.options())
+    advice = advise(partitions, refusals, native.options())
     return Explanation(native.options(), partitions, refusals, tuple(advice))

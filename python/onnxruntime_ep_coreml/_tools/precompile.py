@@ -1,50 +1,45 @@
 """Fills the cache ahead of time, so that an application's first run is served by Core ML."""
 
-from __future__ import annotations
-
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 from onnxruntime_ep_coreml._provider.options import ProviderOptions
 from onnxruntime_ep_coreml._provider.registration import provider
 from onnxruntime_ep_coreml._provider.session import Model
+from onnxruntime_ep_coreml._tools.compiled import CompiledProgram, open_blocking
 from onnxruntime_ep_coreml._tools.report import Report, report
-from onnxruntime_ep_coreml.coreml.status import ProgramStatus
-
-
-@dataclass(frozen=True)
-class CompiledProgram:
-    """One partition at one shape. It failed if `status.cause` is set."""
-
-    partition: int
-    shapes: dict[str, tuple[int, ...]]
-    status: ProgramStatus
+from onnxruntime_ep_coreml.coreml.settings import has_core_ml
 
 
 def precompile(
-    model: Model, feeds: Iterable[Mapping[str, Any]] = (), **options: Unpack[ProviderOptions]
+    model: Model,
+    feeds: Iterable[Mapping[str, Any]] = (),
+    *,
+    shapes: Mapping[str, Sequence[int | range]] | None = None,
+    dims: Mapping[str, int | range | str] | None = None,
+    **options: Unpack[ProviderOptions],
 ) -> list[CompiledProgram]:
     """Compile and check the programs that the model's fixed shapes and each of `feeds` need.
 
     It runs the model, because only that tells the shapes of later partitions. Give the application's options.
-    """
-    import onnxruntime
 
-    name, parsed = provider(**options)
-    settings = onnxruntime.SessionOptions()
-    settings.log_severity_level = 4  # errors arrive as exceptions
-    source = model if isinstance(model, str | os.PathLike | bytes) else model.SerializeToString()
-    providers = [(name, parsed | {"CompileMode": "Blocking", "SizeClasses": "Off"}), "CPUExecutionProvider"]
-    session = onnxruntime.InferenceSession(source, settings, providers=providers, enable_fallback=0)
-    first = report(session)
-    if first.core_ml is None:
+    With `shapes` or `dims` it compiles the size classes of their ranges instead, and `feeds` are examples
+    that it cuts or repeats to each size: `dims={"past": range(500), "sequence": 1, "total": "past + 1"}`.
+    """
+    _, parsed = provider(**options)
+    backend = parsed.get("Backend", "Auto")
+    if backend not in ("CoreML", "Simulator") and not (backend == "Auto" and has_core_ml()):
         raise ValueError(
-            f"There is nothing to compile for Backend={first.backend}. Compile on the Mac that will run the "
-            "model, or try it here with Backend=Simulator."
+            f"There is nothing to compile for Backend={backend.replace('Auto', 'CPU')}. Compile on the Mac "
+            "that will run the model, or try it here with Backend=Simulator."
         )
-    programs = dict(_programs(first))
+    if shapes or dims:
+        from onnxruntime_ep_coreml._tools.compile_ranges import Wanted, compile_ranges  # it imports NumPy
+
+        wanted = [Wanted(shapes or {}, dims or {}, each) for each in list(feeds) or [{}]]
+        return compile_ranges(model, wanted, parsed)
+    session = open_blocking(model, parsed | {"SizeClasses": "Off"})
+    programs = dict(_programs(report(session)))
     for feed in feeds:
         session.run(None, dict(feed))
         programs.update(_programs(report(session)))  # after each, as a partition forgets its oldest shapes

@@ -67,7 +67,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON
 
 _QUOTES = "\"'“”‘’"
 _WORDS = {"true": 1, "false": 0}
-_SIZES = re.compile(r"[\d\sxX×*,\[\]()=]+")
+_SIZES = re.compile(r"(?:[\d\sxX×*,\[\]()=:–…]|\.{2,3}|-(?!-)|to|step|by)+")
 
 
 def rejoin_sizes(arguments: Sequence[str]) -> list[str]:

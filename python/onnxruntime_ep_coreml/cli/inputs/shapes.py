@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 
 from onnxruntime_ep_coreml._model.file import ModelFile
+from onnxruntime_ep_coreml._model.ranges import Ranges
 from onnxruntime_ep_coreml._model.shapes import Declared, bind_sizes
 from onnxruntime_ep_coreml._model.shapes import shape_text as declared_text
-from onnxruntime_ep_coreml.cli.flags import Shape, listed, match_name, read_sizes, shape_text, split_named
+from onnxruntime_ep_coreml.cli.flags import Shape, listed, match_name, shape_text
+from onnxruntime_ep_coreml.cli.inputs.ranges import read_ranges, read_sum, split_name
 from onnxruntime_ep_coreml.cli.terminal import BadInputError, as_bad_input
 
 _MAX_SHAPE_FLAGS = 4  # a decoder has dozens of inputs, but few named sizes
@@ -20,33 +22,35 @@ class Sizes:
     """One choice of sizes: shapes by input, and sizes by their name in the model."""
 
     shapes: dict[str, Shape]
-    dims: dict[str, int]
+    dims: dict[str, int | str]  # text is a sum of other sizes
 
 
-def _inputs_meant(model: ModelFile, name: str, shape: Shape) -> list[str]:
+def _inputs_meant(model: ModelFile, name: str, shape: str) -> list[str]:
     """A shape without a name is for every input whose own is open."""
     if name:
         return [match_name(name, model.inputs, "input", "--shape")]
     meant = [each for each in model.required if not each.is_fixed] or model.required
     if len({each.sizes for each in meant}) != 1:
-        example = f"{meant[0].name if meant else 'NAME'}={shape_text(shape)}"
+        example = f"{meant[0].name if meant else 'NAME'}={shape}"
         raise BadInputError(f"--shape needs an input's name for this model, as in {shlex.quote(example)}.")
     return [each.name for each in meant]
 
 
-def read_choices(model: ModelFile, shapes: Iterable[str] | None, dims: Iterable[str] | None) -> list[Sizes]:
+def read_choices(model: ModelFile, shapes: Iterable[str] | None, dims: Iterable[str] | None) -> list[Ranges]:
     """A name that is given several times makes several choices: its nth value belongs to the nth."""
     named = {
         size: None for each in model.inputs.values() for size in each.sizes or () if isinstance(size, str)
     }
-    shapes_of: dict[str, list[Shape]] = {}
-    dims_of: dict[str, list[int]] = {}
-    for name, value in map(split_named, shapes or ()):
-        shape = read_sizes(value, "--shape", "NAME=1x128")
-        for each in _inputs_meant(model, name, shape):
+    shapes_of: dict[str, list[Sequence[int | range]]] = {}
+    dims_of: dict[str, list[int | range | str]] = {}
+    for name, value in map(split_name, shapes or ()):
+        shape = read_ranges(value, "--shape", "NAME=1x128")
+        for each in _inputs_meant(
+            model, name, shape_text([f"{s[0]}..{s[-1]}" if isinstance(s, range) else s for s in shape])
+        ):
             shapes_of.setdefault(each, []).append(shape)
-    for name, value in map(split_named, dims or ()):
-        sizes = read_sizes(value, "--dim", "NAME=128")
+    for name, value in map(split_name, dims or ()):
+        sizes = [total] if (total := read_sum(value, named)) else read_ranges(value, "--dim", "NAME=128")
         if not name or len(sizes) != 1:
             raise BadInputError("--dim takes one name and one number, as in --dim batch=1.")
         dims_of.setdefault(match_name(name, named, "named size", "--dim"), []).append(sizes[0])
@@ -57,7 +61,8 @@ def read_choices(model: ModelFile, shapes: Iterable[str] | None, dims: Iterable[
         found = " and ".join(f"{name} has {count}" for count, name in counts.items())
         raise BadInputError(f"Give each name one size, or equally many: {found}.")
     choices = [
-        Sizes(
+        Ranges(
+            {name: each.sizes for name, each in model.inputs.items()},
             {name: values[i % len(values)] for name, values in shapes_of.items()},
             {name: values[i % len(values)] for name, values in dims_of.items()},
         )
@@ -84,7 +89,8 @@ def _missing(unsettled: Mapping[str, Declared | None]) -> BadInputError:
         advice += f", or {' '.join(as_shapes(unsettled))}"
     inputs = listed([f"{name} {declared_text(sizes)}" for name, sizes in unsettled.items()], _MAX_SHAPE_FLAGS)
     subject = f"inputs {inputs} need" if len(unsettled) > 1 else f"input {inputs} needs"
-    return BadInputError(f"The {subject} sizes. Add {advice}, with a number for each N.")
+    sums = " A size that follows others can be their sum, as in --dim total=past+sequence." * bool(dims)
+    return BadInputError(f"The {subject} sizes. Add {advice}, with a number for each N.{sums}")
 
 
 def resolve(model: ModelFile, sizes: Sizes, *, partial: bool = False) -> dict[str, Shape]:
@@ -95,7 +101,7 @@ def resolve(model: ModelFile, sizes: Sizes, *, partial: bool = False) -> dict[st
         shapes, unsettled = bind_sizes(declared, sizes.shapes, sizes.dims)
     for name, shape in sizes.shapes.items():
         for own, size in zip(declared[name] or (), shape, strict=False):
-            if isinstance(own, str) and sizes.dims.get(own, size) != size:
+            if isinstance(own, str) and isinstance(sizes.dims.get(own), int) and sizes.dims[own] != size:
                 raise BadInputError(
                     f"--dim makes {own} {sizes.dims[own]}, but the input {name} makes it {size}."
                 )

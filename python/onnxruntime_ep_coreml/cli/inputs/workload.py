@@ -13,6 +13,7 @@ import onnxruntime as ort
 
 from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml._model.file import ModelFile, load_graph
+from onnxruntime_ep_coreml._model.ranges import Ranges
 from onnxruntime_ep_coreml._provider.registration import get_ep_name, register
 from onnxruntime_ep_coreml.cli.flags import listed, shape_text
 from onnxruntime_ep_coreml.cli.inputs.feeds import known_sizes, make_feeds, read_values
@@ -77,7 +78,7 @@ class Request:
     """What the shared flags say."""
 
     model: ModelFile
-    choices: list[Sizes]
+    ranges: list[Ranges]  # one for each choice of sizes
     arrays: dict[str, Array]
     values: dict[str, Array]
     seed: int
@@ -96,6 +97,14 @@ class Request:
             model = load_graph(path.expanduser())
         arrays = read_inputs(inputs, model) if inputs else {}
         return cls(model, read_choices(model, shapes, dims), arrays, read_values(model, values), seed)
+
+    @property
+    def choices(self) -> list[Sizes]:
+        with as_bad_input():
+            names = [name for each in self.ranges for name in each.by_name()]
+        if names:
+            raise BadInputError(f"This command takes one size for {names[0]}: only `compile` takes a range.")
+        return [Sizes(*each.at({})) for each in self.ranges]
 
     @property
     def only_choice(self) -> Sizes:

@@ -10,7 +10,8 @@ import jinja2
 
 from onnxruntime_ep_coreml._model.shapes import shape_text
 from onnxruntime_ep_coreml._results import counted, printable
-from onnxruntime_ep_coreml._tools.explain import Explanation, Partition
+from onnxruntime_ep_coreml._tools.explain import Explanation
+from onnxruntime_ep_coreml._tools.partition import Partition
 from onnxruntime_ep_coreml.cli.measure.costs import NodeCost
 from onnxruntime_ep_coreml.cli.terminal import duration
 
