@@ -15,10 +15,10 @@ struct StridedAttention {
   enum Tensor : uint8_t { kQuery, kKey, kValue, kMask, kKeep, kResult };
 
   int64_t batch, heads, groups, queries, keys, depth, value_depth;
-  int64_t last_key;  // that the first query sees
-  std::array<HeadStrides, kResult + 1> tensors;
   float scale;
   bool guarded;
+  int64_t last_key = 0;  // that the first query sees
+  std::array<HeadStrides, kResult + 1> tensors = {};
 };
 
 // With `lengths`, which is int32, each batch entry has only so many keys.
