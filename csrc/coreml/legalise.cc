@@ -54,8 +54,6 @@ std::vector<mil::Port> select_ports(const std::vector<mil::Port>& ports, const s
   return selected;
 }
 
-Values copy_op(const Op& /*op*/, Operands /*in*/) { return {}; }
-
 // Gives the edges their staged types. The later passes remove the conversions that Core ML cannot hold.
 Program stage_edges(const Program& source, mil::Context& context, const Options& options,
                     const std::vector<size_t>& kept) {
@@ -67,7 +65,7 @@ Program stage_edges(const Program& source, mil::Context& context, const Options&
     const bool is_left_out = value.count() == 0 || (value.constant() && !options.for_export);
     return is_left_out ? value : staged_output(port, value, options);
   };
-  Program staged = mil::rewrite(source, context, {copy_op, input, output});
+  Program staged = mil::rewrite(source, context, {.input = input, .output = output});
   staged.outputs = select_ports(staged.outputs, kept);
   staged.prune();
   return staged;

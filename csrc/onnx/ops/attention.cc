@@ -157,10 +157,10 @@ Emitter attention(Node& node) {
   return [=](Builder& b, Inputs in) -> Outputs {
     const bool flat = in[0].rank() == 3;
     const auto heads = [&](Value x, int64_t count) { return flat ? split_heads(x, count) : x; };
-    const DType dtype = in[0].dtype();
+    const auto merged = [&](Value y) { return flat ? merge_heads(y) : y; };
     const Value keys = after_past(in[4], heads(in[1], key_heads));
     const Value values = after_past(in[5], heads(in[2], key_heads));
-    Attention attention(heads(in[0], query_heads), keys, mil::cast(values, dtype), scale);
+    Attention attention(heads(in[0], query_heads), keys, mil::cast(values, in[0].dtype()), scale);
     attention.softcap = softcap;
     if (in[3]) apply_mask(attention, in[3]);
 
@@ -177,15 +177,10 @@ Emitter attention(Node& node) {
     Attention guarded = attention;
     const Value blind = free_blind_queries(guarded);
     const auto or_zero = [&](Value x) { return blind ? mil::select(blind, like(x, 0), x) : x; };
-    Value scores;
-    if (shows_scores && shown == 3) {
-      scores = or_zero(guarded.written_out().weights);
-    } else if (shows_scores) {
-      const Attention::Stages stages = attention.written_out();
-      scores = shown == 0 ? stages.scaled : shown == 1 ? stages.capped : stages.masked;
-    }
-    const Value y = or_zero(shows_scores ? guarded.written_out().output : guarded.output());
-    return {flat ? merge_heads(y) : y, keys, values, scores};
+    if (!shows_scores) return {merged(or_zero(guarded.output())), keys, values};
+    const Attention::Stages given = attention.written_out(), used = guarded.written_out();
+    const std::array scores{given.scaled, given.capped, given.masked, or_zero(used.weights)};
+    return {merged(or_zero(used.output)), keys, values, scores[shown]};
   };
 }
 
