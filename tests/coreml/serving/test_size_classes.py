@@ -251,3 +251,11 @@ def test_a_refused_size_is_served_as_before_and_the_report_names_the_node(empty_
         assert_close(session.run(None, feed)[0], open_reference(model).run(None, feed)[0])
     assert report(session).core_ml_share == 1
     assert "In no size class: unrolled: its form depends on the size" in str(report(session))
+
+
+def test_a_cached_size_of_one_is_found_after_many_padded_sizes(mac):
+    LAYER.assert_right(LAYER.open(compile_mode="Blocking"), 1)
+    session = varying()
+    for rows in [*range(33, 60), 1]:
+        LAYER.assert_right(session, rows)
+    assert programs(session)[1, 16].runs == 1

@@ -19,7 +19,7 @@ from onnxruntime_ep_coreml.coreml.status import ClassStatus
 
 _MAX_SIZES = 1024  # in a run's list; more are the elements of a table, not lengths
 _MAX_VARIABLES = 8  # with more, runs would seldom share a class
-_MAX_FORMS = 8  # sets of ranks, and of shapes of the inputs that decide a shape
+_MAX_STREAMS = 8
 _MAX_PROGRAMS = 256  # beyond this many, those that are not loaded are forgotten
 # After this many refusals in a row, a shape is tried only when it comes a second time.
 _MAX_REFUSALS = 16
@@ -62,7 +62,9 @@ class Route:
 
 
 @dataclass
-class _Form:
+class _Stream:
+    """The runs whose sizes have the same labels: as a rule, all of a partition's."""
+
     note_key: str
     traffic: Traffic
     chooser: Chooser
@@ -77,7 +79,7 @@ class Classes:
         self._refusals = 0  # in a row
         self._context = context
         self._ladders = read_ladders(context.settings.size_classes)
-        self._forms: dict[tuple[Label, ...], _Form] = {}
+        self._streams: dict[tuple[Label, ...], _Stream] = {}
         self._lock = threading.Lock()
 
     @property
@@ -92,30 +94,30 @@ class Classes:
         if len(sizes) > _MAX_SIZES or not all(map(math.isfinite, sizes)):
             return
         with self._lock:
-            form = self._form(signature)
-            if not form or form.traffic.dimensions > _MAX_VARIABLES:
+            stream = self._stream(signature)
+            if not stream or stream.traffic.dimensions > _MAX_VARIABLES:
                 return
-            news = form.traffic.observe(sizes)
+            news = stream.traffic.observe(sizes)
             if news:
-                form.chooser.forget()
-            if not form.varies:
-                form.shapes.add(sizes)
-                news = form.varies = len(form.shapes) > (1 if self._ladders else FEW_SHAPES)
-        if news and form.varies:
+                stream.chooser.forget()
+            if not stream.varies:
+                stream.shapes.add(sizes)
+                news = stream.varies = len(stream.shapes) > (1 if self._ladders else FEW_SHAPES)
+        if news and stream.varies:
             self.generation += 1
-            self._context.remember(form.note_key, points=form.traffic.points)
+            self._context.remember(stream.note_key, points=stream.traffic.points)
 
     def route(self, signature: _core.Signature) -> Route | None:
         """None if this shape has no class. Raises RefusedError."""
         sizes, labels = tuple(signature.sizes()), Label.of(signature)
-        form = self._forms.get(labels)
-        if not form or not form.varies or not all(map(math.isfinite, sizes)):
+        stream = self._streams.get(labels)
+        if not stream or not stream.varies or not all(map(math.isfinite, sizes)):
             return None
         try:
-            if form.traffic.dimensions > _MAX_VARIABLES:
+            if stream.traffic.dimensions > _MAX_VARIABLES:
                 raise RefusedError(f"more than {_MAX_VARIABLES} sizes vary independently")
             with self._lock:
-                size_class = form.chooser.choose(signature, sizes, form.traffic.variables(sizes))
+                size_class = stream.chooser.choose(signature, sizes, stream.traffic.variables(sizes))
             if not size_class:
                 return None
             source, fit = size_class.pad(signature.build())
@@ -155,16 +157,18 @@ class Classes:
             if larger and tally.seconds / tally.runs < own.cpu_seconds / own.cpu_runs:
                 yield other
 
-    def _form(self, signature: _core.Signature) -> _Form | None:
+    def _stream(self, signature: _core.Signature) -> _Stream | None:
         labels = Label.of(signature)
-        if labels not in self._forms and len(self._forms) < _MAX_FORMS:
+        if labels not in self._streams and len(self._streams) < _MAX_STREAMS:
             key = "sizes-" + hashlib.sha256(repr(labels).encode() + signature.nodes()).hexdigest()[:32]
             points = self._context.note_of(key).get("points", [])
-            self._forms[labels] = _Form(key, Traffic(points), Chooser(labels, self._ladders), bool(points))
+            self._streams[labels] = _Stream(
+                key, Traffic(points), Chooser(labels, self._ladders), bool(points)
+            )
             self.generation += bool(points)
             self._context.size_names.update(label.name for label in labels if label.name)
             self._check_names()
-        return self._forms.get(labels)
+        return self._streams.get(labels)
 
     def _check_names(self) -> None:
         names = self._context.size_names

@@ -59,7 +59,8 @@ class Policy:
         self._context, self._residents = context, residents
         self._mode = context.settings.compile_mode
         self._family: str | None = None  # names the weight file that the packages share
-        self._misses = 0
+        self._misses = 0  # of programs that were wanted
+        self._idle_misses = 0  # of exact programs whose shapes have a class
 
     def prepare(self, program: Program, build: Build) -> None:
         with program.deciding:
@@ -79,10 +80,12 @@ class Policy:
 
     def cached_key(self, program: Program, build: Build, *, first_visit: bool) -> str | None:
         """The program's key, if the cache has it. This starts no compile."""
-        if first_visit and self._misses >= _MAX_MISSES:
+        if first_visit and self._idle_misses >= _MAX_MISSES:
             return None
         key = program.key or self._context.key_of(build())
-        return key if self._look_up(key) else None
+        cached = self._context.cache.can_serve(key)
+        self._idle_misses = 0 if cached else self._idle_misses + 1
+        return key if cached else None
 
     def warm(self, program: Program, build: Build, seconds: float) -> None:
         """Call after a run that the program could have served."""
@@ -101,11 +104,6 @@ class Policy:
         cost = _compile_seconds(program)
         recurs = program.is_class and program.visits > 1 and self._context.busy_seconds >= cost
         return program.heat >= cost or (recurs and self._residents.has_room(self.usual_bytes))
-
-    def _look_up(self, key: str) -> bool:
-        cached = self._context.cache.can_serve(key)
-        self._misses = 0 if cached else self._misses + 1
-        return cached
 
     def _wants_at_once(self, program: Program) -> bool:
         owners = self._residents.owners.copy()
@@ -136,7 +134,11 @@ class Policy:
             return None
         if block:
             return self._load(program, source, build=True)
-        cached, has_room = self._look_up(program.key), self._residents.has_room(self.usual_bytes)
+        cached, has_room = (
+            self._context.cache.can_serve(program.key),
+            self._residents.has_room(self.usual_bytes),
+        )
+        self._misses = 0 if cached else self._misses + 1
         if cached and has_room and loader_imported.is_set():
             self._load(program, source, build=False)
         eager = has_room and (cached or self._wants_at_once(program))

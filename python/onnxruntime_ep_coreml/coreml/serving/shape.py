@@ -104,12 +104,11 @@ class Shape:
 
     def _run_padded(self, call: _core.Call, route: Route) -> bool:
         self._latest = own = route.target
-        start = time.perf_counter()
         if predictor := self._policy.obtain(own.program, lambda: own.source):
             served = self._predict(call, predictor, route)
             if served and route.padded and 2 * self._visits > own.program.visits:
                 # Most of its class's runs have this shape, so their padding may pay for an exact program.
-                wasted = (time.perf_counter() - start) * max(1 - call.flops / max(own.flops, 1), 0)
+                wasted = own.tally.seconds / own.tally.runs * max(1 - call.flops / max(own.flops, 1), 0)
                 self._policy.warm(self._exact, call.signature().build, wasted)
             return served
         cause = own.program.cause
