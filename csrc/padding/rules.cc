@@ -39,6 +39,8 @@ Rules::Rules(std::initializer_list<Rule> rules) {
 Results apply_rule(Site& site) {
   if (site.match().kind == Match::Kind::reshape) return pad_reshape(site);
   if (site.match().kind == Match::Kind::selection) return pad_selection(site);
+  if (site.match().kind == Match::Kind::rearrangement) return pad_rearrangement(site);
+  if (site.match().kind == Match::Kind::resampling) return pad_resampling(site);
   const Op& op = site.exact();
   const Rule rule = rule_for(op);
   for (size_t i = 0; i < op.params.size(); ++i) {

@@ -17,10 +17,12 @@ struct Rules {
   Rules(std::initializer_list<Rule> rules);
 };
 
-// These three stand for whole families, and so are not listed.
+// These stand for whole families, and so are not listed.
 Results pad_elementwise(Site& site);
 Results pad_reshape(Site& site);
 Results pad_selection(Site& site);
+Results pad_rearrangement(Site& site);
+Results pad_resampling(Site& site);
 
 Results apply_rule(Site& site);
 

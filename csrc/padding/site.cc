@@ -51,7 +51,7 @@ mil::ConstantRef divided(const mil::ConstantRef& data, float scale) {
 }  // namespace
 
 EditKey Site::key(Edit edit, int operand, int64_t axis) const {
-  return {match_.result.largest.id(), edit, operand, static_cast<int>(axis)};
+  return {match_.place(), edit, operand, static_cast<int>(axis)};
 }
 
 bool Site::decide(Edit edit, int operand, int64_t axis, bool needed) {
@@ -138,6 +138,10 @@ void Site::require_whole(const Padded& x, int64_t axis) const {
     refuse(largest().def->name, " cannot take padding on axis ", axis, " of ", real_shape(x.layout));
 }
 
+void Site::require_small(const mil::Type& table) const {
+  if (table.count() > kMaxHiddenElements) refuse("padding would need a table of ", table, " for each size");
+}
+
 // The largest program's constant stays if it agrees at the real positions, as a causal mask does.
 Value Site::place_constant(int operand, const Layout& layout) {
   const Pair<Value> values = match_.operands[operand];
@@ -166,7 +170,7 @@ Value Site::place_constant(int operand, const Layout& layout) {
 }
 
 Value Site::hidden(const EditKey& key, const mil::Type& type, const mil::ConstantRef& data) {
-  if (type.count() > kMaxHiddenElements) refuse("padding would need a table of ", type, " for each size");
+  require_small(type);
   const auto known = walk_.edit_set.sharing.find(key);
   const int group = known == walk_.edit_set.sharing.end() ? -1 : known->second;
   auto found = std::ranges::find_if(walk_.hidden, [&](const HiddenInput& input) {

@@ -43,6 +43,7 @@ class Site {
   Padded broadcasting(int operand, const Layout& layout);
   Value fixed(int operand);  // refuses unless it has no padding and, as a constant, is the same at both sizes
   void require_whole(const Padded& x, int64_t axis) const;  // refuses if it is padded
+  void require_small(const mil::Type& table) const;  // refuses if it is too large to send with every run
 
   // Whether to make an edit: if it is needed, or if another size of the class needs it.
   bool decide(Edit edit, int operand, int64_t axis, bool needed);

@@ -47,7 +47,8 @@ void take_step(Walk& walk, const Match& step) {
   }
 }
 
-void add_outputs(Walk& walk, const mil::Program& exact, Fit& fit) {
+void add_outputs(Walk& walk, const mil::Program& exact, const Matching& matching, Fit& fit) {
+  auto computed = matching.outputs.begin();
   for (size_t i = 0; i < exact.outputs.size(); ++i) {
     const Value real = exact.outputs[i].value;
     Fit::Output& output = fit.outputs.emplace_back(Fit::Output{real.type()});
@@ -56,7 +57,8 @@ void add_outputs(Walk& walk, const mil::Program& exact, Fit& fit) {
     } else if (is_given(real)) {
       output.input = std::ranges::find(exact.inputs, real, &mil::Port::value) - exact.inputs.begin();
     } else {
-      const Padded& padded = walk.computed.at({real.id(), walk.largest.outputs[i].value.id()});
+      const Padded& padded = walk.computed.at({computed->exact.id(), computed->largest.id()});
+      ++computed;
       output.layout = padded.layout;
       // The exact program may slice an input that the largest passes on whole.
       walk.builder.output(exact.outputs[i].name,
@@ -66,11 +68,11 @@ void add_outputs(Walk& walk, const mil::Program& exact, Fit& fit) {
 }
 
 Fit take_walk(Walk& walk, const mil::Program& exact) {
-  const std::vector<Match> steps = match(exact, walk.largest);
+  const Matching matching = match(exact, walk.largest, walk.edit_set.bridges);
   Fit fit;
   add_inputs(walk, exact, fit);
-  for (const Match& step : steps) take_step(walk, step);
-  add_outputs(walk, exact, fit);
+  for (const Match& step : matching.steps) take_step(walk, step);
+  add_outputs(walk, exact, matching, fit);
   for (const HiddenInput& input : walk.hidden) {
     fit.hidden.push_back(input.data->bytes());
     fit.hidden_bytes.push_back(input.data->size());
@@ -96,7 +98,8 @@ SizeClass::SizeClass(std::shared_ptr<mil::Context> context, std::shared_ptr<cons
         continue;  // other sizes of the class may still fit
       }
       // The probes before this one ran without its new edits.
-      settled &= inputs.empty() || walk.edit_set.edits.size() == edit_set_.edits.size();
+      settled &= inputs.empty() || (walk.edit_set.edits.size() == edit_set_.edits.size() &&
+                                    walk.edit_set.bridges == edit_set_.bridges);
       edit_set_ = std::move(walk.edit_set);
       for (const auto& [key, index] : walk.hidden_index) inputs[key].push_back(index);
     }

@@ -14,7 +14,7 @@ namespace coreml_ep::padding {
 enum class Edit : uint8_t { hoist, gather, mask, fill, shift, rescale, bound, rewrite };
 
 struct EditKey {
-  int site;  // the id of the step's result in the largest program
+  Match::Place place;
   Edit edit;
   int operand, axis;
   friend auto operator<=>(const EditKey&, const EditKey&) = default;
@@ -25,6 +25,7 @@ struct EditKey {
 struct EditSet {
   std::map<EditKey, double> edits;  // with the number that a fill writes
   std::map<EditKey, int> sharing;   // hidden inputs with the same number have had equal values at every probe
+  Bridges bridges;
 };
 
 // A value of the class program. At the real positions it equals the exact program's value; elsewhere it may

@@ -1,15 +1,18 @@
 """The proof of size classes: each class program runs on the CPU kernels with poison in its padding."""
 
 import contextlib
+import json
 from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
 
 from onnxruntime_ep_coreml import _core
+from onnxruntime_ep_coreml._provider.session import native_session
 from onnxruntime_ep_coreml.coreml.serving import classes, shape
 from onnxruntime_ep_coreml.coreml.size_classes.choice import RefusedError
 
+DECLINED = "the class program declines the run"
 _DTYPES = {"fp32": "float32", "fp16": "float16"}
 
 
@@ -34,12 +37,22 @@ def run_poisoned(plan, program, fit, inputs):
     ]
 
 
+def statuses_of(session):
+    """Of each shape that a session on the Simulator has run."""
+    native = native_session(session)
+    shapes = [shape for i in range(len(native.partitions())) for shape in native.activity(i)["shapes"]]
+    return [json.loads(shape["status"]) for shape in shapes if shape["status"]]
+
+
 @dataclass
 class Proof:
     """What became of the partitions' runs."""
 
     pairs: list = field(default_factory=list)  # an output from the class program, and from the exact one
-    padded: int = 0
+    latest: dict = field(default_factory=dict)  # the class programs' outputs, by name
+    padded: int = 0  # runs on a class program
+    smaller: int = 0  # those of them that were below the class's own size, and computed something
+    learning: bool = False  # while true, runs only show how the sizes vary
     refusals: list = field(default_factory=list)
     programs: dict = field(default_factory=dict)  # the class programs' plans and stagings
 
@@ -52,6 +65,8 @@ def proving():
     def run(self, call):
         call.run_on_cpu()
         self._classes.observe(call.signature())
+        if proof.learning:
+            return False
         try:
             route = self._classes.route(call.signature())
         except RefusedError as refusal:
@@ -63,11 +78,18 @@ def proving():
                 proof.programs[route.target] = _core.Plan(source.program), source.legalise(8, False)[1]
             plan, staging = proof.programs[route.target]
             staging = staging.fitted(route.fit)
-            results = run_poisoned(plan, source.program, route.fit, call.inputs(staging))
-            proof.pairs += [
-                pair for pair in zip(results, call.outputs(staging), strict=True) if pair[0] is not None
-            ]
+            try:
+                results = run_poisoned(plan, source.program, route.fit, call.inputs(staging))
+            except RuntimeError as error:  # a guard has fired, so the CPU back end would serve the run
+                proof.refusals.append(f"{DECLINED} ({error})".replace(": ", ", "))
+                return False
+            pairs = [pair for pair in zip(results, call.outputs(staging), strict=True) if pair[0] is not None]
+            proof.latest |= {
+                port.name: pair[0] for port, pair in zip(source.program.outputs, pairs, strict=True)
+            }
+            proof.pairs += pairs
             proof.padded += 1
+            proof.smaller += bool(route.padded and pairs)
         return False
 
     with pytest.MonkeyPatch.context() as patch:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from harness import assert_close, assert_placed, make_feeds, make_model, open_session, session_options
-from harness.padding import proving
+from harness.checking import STRICT
+from harness.padding import DECLINED, proving, statuses_of
 from harness.quantized import integers, normal
 from onnxruntime_ep_coreml.coreml.serving import classes
 
@@ -13,6 +14,10 @@ CONSTANTS = {
     **{name: np.int64(i) for i, name in enumerate(["zero", "one", "two"])},
     **{f"v{i}".replace("-", "_"): np.array([i]) for i in (-3, -2, -1, 0, 1, 2, 3, 4, 1000)},
     "table": normal(20, 4),
+    "byte_table": integers(np.int8, 20, 4),
+    "row_scales": normal(20),
+    "minus_one": np.int64(-1),
+    "wide": normal(5, 20, 3),
     "w44": normal(4, 4),
     "w3": normal(5, 4, 3),
     "w3t": normal(4, 2, 3),
@@ -63,6 +68,39 @@ GRAPHS = {
         SEQUENCE,
         LENGTH + "m = Neg(n) k = Mod(m, v4) p = Concat<axis = 0>(v0, k) r = Sigmoid(x) y = Pad(r, p, , v1)",
     ),
+    "windows_of_a_padded_image": (
+        "float[1,b,n,4] x",
+        "r = Relu(x) f = Flatten<axis = 3>(r) t = Tanh(f) s = Shape(x) i = Reshape(t, s) "
+        + "c = Shape<start = 1, end = 3>(x) m = Neg(c) k = Mod(m, v4) p = Concat<axis = 0>(v0, v0, k) "
+        + ints("axes", 1, 2)
+        + "padded = Pad(i, p, , axes) whole = Add(c, k) count = Div(whole, v4) "
+        + "rows, columns = Split<num_outputs = 2>(count) split = Concat<axis = 0>(rows, v4, columns, v4, v4) "
+        + "tiles = Reshape(padded, split) moved = Transpose<perm = [0, 2, 1, 3, 4]>(tiles) "
+        + ints("flat", -1, 16, 4)
+        + "windows = Reshape(moved, flat) mixed = Softmax<axis = 1>(windows) "
+        + "grid = Shape(moved) back = Reshape(mixed, grid) turned = Transpose<perm = [0, 2, 1, 3, 4]>(back) "
+        + "full = Shape(padded) image = Reshape(turned, full) origin = Sub(c, c) "
+        + "cut = Slice(image, origin, c, axes) shape = Shape(f) rest = Reshape(cut, shape) y = Add(t, rest)",
+    ),
+    "transpose_of_what_may_be_one_row": (
+        SEQUENCE,
+        ints("e", 4) + "r = Slice(x, e, v1000, v1) t = Transpose<perm = [0, 2, 1]>(r) y = Softmax(t)",
+    ),
+    "mean_of_what_may_be_one_row": (
+        SEQUENCE,
+        ints("e", 4) + "r = Slice(x, e, v1000, v1) t = Tanh(r) y = ReduceMean<keepdims = 0>(t, v1)",
+    ),
+    "quantized_position_table": (
+        SEQUENCE,
+        LENGTH
+        + "r = Range(zero, n, one) q = Gather(byte_table, r) p = DequantizeLinear(q, gamma) y = Add(x, p)",
+    ),
+    "quantized_positions_from_the_end": (
+        SEQUENCE,
+        LENGTH
+        + "r = Range(n, zero, minus_one) q = Gather(byte_table, r) k = Gather(row_scales, r) "
+        + "p = DequantizeLinear<axis = 0>(q, k) y = Add(x, p)",
+    ),
     "last_token": (SEQUENCE, "y = Gather<axis = 1>(x, v_1)"),
     "computed_indices": (
         f"{SEQUENCE}, int64[n] z",
@@ -104,6 +142,10 @@ GRAPHS = {
         "y, k, v = Attention<is_causal = 1>(x, x, x, , z, z)",
     ),
     "conv": (SIGNAL, "y = Conv<pads = [2, 2], dilations = [2]>(x, w3)"),
+    "conv_over_varying_channels": (
+        SEQUENCE,
+        "c = Shape<start = 1, end = 2>(x) w = Slice(wide, v0, c, v1) y = Conv(x, w)",
+    ),
     "conv_same": (IMAGE, 'y = Conv<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, w33)'),
     "conv_transpose": (SIGNAL, "y = ConvTranspose<strides = [2], pads = [1, 0]>(x, w3t)"),
     "dynamic_int8": (
@@ -121,6 +163,7 @@ GRAPHS = {
     "nearest_uneven": (IMAGE, resize("nearest", 1.0, 1.0, 1.5, 0.7)),
     "linear": (IMAGE, resize("linear", 1.0, 1.0, 2.0, 1.5)),
     "to_a_fixed_size": (IMAGE, ints("k", 1, 2, 20, 20) + 'y = Resize<mode = "cubic">(x, , , k)'),
+    "to_a_size_that_it_may_have": (IMAGE, ints("k", 1, 2, 20, 8) + 'y = Resize<mode = "linear">(x, , , k)'),
     **{
         f"lstm_{name}": (
             STEPS,
@@ -129,6 +172,12 @@ GRAPHS = {
         for name, outputs in {"sequence": "y", "hidden": "a, y", "cell": "a, h, y"}.items()
     },
     "gru": (STEPS, 'y = GRU<hidden_size = 3, direction = "bidirectional">(x, gru_w, gru_r)'),
+}
+# Beyond one for each class, for the sizes at which an op does nothing or is written in another way.
+FURTHER_PROGRAMS = {
+    "transpose_of_what_may_be_one_row": 1,
+    "mean_of_what_may_be_one_row": 1,
+    "to_a_size_that_it_may_have": 1,
 }
 SIZES = [(2 + n % 3, n) for n in range(5, 17)]
 # Three that show how the sizes vary, which come first.
@@ -155,9 +204,15 @@ def feeds_at(model, b, n):
     return feeds
 
 
-def opened(model):
+def opened(model, proof=None):
+    """With a proof, the session has seen how the sizes vary."""
     session = open_session(model, session_options(optimize=False, threads=1), backend="Simulator")
     assert_placed(session)
+    if proof:
+        proof.learning = True
+        for size in OPENING:
+            session.run(None, feeds_at(model, *size))
+        proof.learning = False
     return session
 
 
@@ -165,17 +220,66 @@ def opened(model):
 def test_poison_in_the_padding_reaches_no_real_element(name, empty_cache):
     model = model_of(*GRAPHS[name])
     with proving() as proof:
-        session = opened(model)
-        for size in OPENING:
-            session.run(None, feeds_at(model, *size))
-        proof.padded, proof.programs = 0, {}
+        session = opened(model, proof)
         for size in SIZES:
             session.run(None, feeds_at(model, *size))
     assert (proof.refusals, proof.padded) == ([], len(SIZES))
     for padded, exact in proof.pairs:
         assert_close(padded, exact)
-    # A size that is a multiple already has no pad, so those sizes share a second program.
-    assert len(proof.programs) == (4 if name == "pad_to_a_multiple" else 2)
+    assert len(proof.programs) == 2 + FURTHER_PROGRAMS.get(name, 0)
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("name", [name for name, (inputs, _) in GRAPHS.items() if inputs.startswith("float")])
+def test_real_nan_and_infinity_have_the_same_effect_with_padding(name, special, empty_cache):
+    model = model_of(*GRAPHS[name])
+    with proving() as proof:
+        session = opened(model, proof)
+        for last in (1, 3, 7, 10**6):  # elements
+            feeds = feeds_at(model, 3, 6)
+            feeds["x"].reshape(-1)[-last:] = special
+            session.run(None, feeds)
+    may_decline = name in ("topk", "sorted", "lstm_cell")
+    assert all(may_decline and refusal.startswith(DECLINED) for refusal in proof.refusals), proof.refusals
+    assert proof.padded + len(proof.refusals) == 4
+    for padded, exact in proof.pairs:
+        assert_close(padded, exact)
+
+
+@pytest.mark.parametrize("number", [-(2**40), -(2**31), 2**31 - 1, 2**40])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        *(f"y = {op}(x, v1)" for op in ("ReduceMax", "ReduceMin")),
+        *(f"y = {op}<axis = 1>(x)" for op in ("ArgMax", "ArgMin")),
+        *(f"v, y = TopK<axis = 1, largest = {largest}>(x, v3)" for largest in (0, 1)),
+    ],
+)
+def test_padding_beats_no_integer_at_or_beyond_the_limits_of_int32(nodes, number, empty_cache):
+    model = model_of("int64[b,n] x", nodes)
+    with proving() as proof:
+        opened(model, proof).run(None, {"x": np.full((3, 6), number)})
+    assert proof.padded == 1 or ("TopK" in nodes and abs(number) == 2**40 and DECLINED in proof.refusals[0])
+    for padded, exact in proof.pairs:
+        assert_close(padded, exact)
+
+
+@pytest.mark.parametrize("index", [6, 7, 8, -7, -8])
+@pytest.mark.parametrize(
+    "node", ["Gather<axis = 1>(x, z)", "GatherElements<axis = 1>(x, z)", "ScatterElements<axis = 1>(x, z, x)"]
+)
+def test_an_index_into_the_padding_is_still_an_error(node, index, empty_cache, monkeypatch):
+    monkeypatch.setattr(classes, "FEW_SHAPES", 0)
+    model = model_of("float[b,n] x, int64[b,n] z", f"y = {node}")
+    session = open_session(model, Backend="Simulator", **STRICT)
+    assert_placed(session)
+    for b, n in [*OPENING, (3, 6)]:
+        feeds = feeds_at(model, b, n) | {"z": np.zeros((b, n), np.int64)}
+        session.run(None, feeds)
+    assert {"x": [4, 8], "z": [4, 8]} in [status["size_class"] for status in statuses_of(session)]
+    feeds["z"][-1, -1] = index
+    with pytest.raises(Exception, match=f"index {index} is out"):
+        session.run(None, feeds)
 
 
 @pytest.mark.parametrize("name", GRAPHS)

@@ -73,7 +73,7 @@ Results attention(Site& site) {
   const Padded query = site.arranged(kQuery, {batch, heads, rows, depth});
   const Padded key = site.arranged(kKey, {batch, key_heads, keys, depth});
   const Padded value = site.arranged(kValue, {batch, key_heads, keys, width});
-  if (grouped) {
+  if (grouped && key.value.dim(1) > 1) {
     site.require_whole(query, 1);
     site.require_whole(key, 1);
   }
@@ -95,7 +95,13 @@ Results attention(Site& site) {
     if (!keep) mask = mil::with_rank(mask ? mask + hidden : hidden, 4);  // a NaN under it still counts
     causal = false;
   }
-  if (const Value real = site.mask(key, {2})) keep_only(mil::reshape(real, {key.value.dim(2)}));
+  if (Value real = site.mask(key, {2})) {
+    real = mil::reshape(real, {key.value.dim(2)});
+    keep_only(real);
+    // An infinite query gives NaN with a key of zeros, which must not count where all real keys are
+    // discarded.
+    if (keep && keep.scalar() != 1) keep = mil::select(real, keep, mil::like(keep, 0));
+  }
 
   // A scale may depend on the size too, as 1 / sqrt(length) does.
   Value scaled = site.filled(query, {3}, 0);
@@ -114,8 +120,8 @@ const Rules kRules{{&mil::matmul, matmul},
                    {&mil::matmul_integer, matmul},
                    {&mil::linear, project},
                    {&mil::matmul_blockwise, project},
-                   {&mil::attention, attention, "scale causal_offset"},
-                   {&mil::guarded_attention, attention, "scale causal_offset"}};
+                   {&mil::attention, attention, "scale causal causal_offset"},
+                   {&mil::guarded_attention, attention, "scale causal causal_offset"}};
 
 }  // namespace
 }  // namespace coreml_ep::padding

@@ -10,14 +10,24 @@ namespace coreml_ep::padding {
 namespace {
 
 Layout reduced(Layout layout, const Ints& axes, bool keep_dims) {
-  for (size_t i = axes.size(); i-- > 0;) {
-    layout[axes[i]] = Positions(1);
-    if (!keep_dims) layout.erase(layout.begin() + axes[i]);
+  for (int64_t axis = std::ssize(layout); axis-- > 0;) {
+    if (!axes.contains(axis)) continue;
+    layout[axis] = Positions(1);
+    if (!keep_dims) layout.erase(layout.begin() + axis);
   }
   return layout;
 }
 
-// Core ML has no int64, so int32's limits must do. An element beyond them sends the run to the CPU.
+// x with its first real element in the padding of these axes, which changes no maximum or minimum, whatever
+// the type and however NaN is treated.
+Value filled_with_first(Site& site, const Padded& x, const Ints& axes) {
+  if (x.value.count() == 0) return x.value;
+  Value first = x.value;
+  for (const int64_t axis : axes) first = mil::slice(first, axis, x.layout[axis][0], x.layout[axis][0] + 1);
+  return site.filled(x, axes, first);
+}
+
+// Core ML has no int64, so int32's limits must do.
 double losing_number(DType dtype, bool to_maximum) {
   if (mil::is_float(dtype)) return to_maximum ? -HUGE_VAL : HUGE_VAL;
   return to_maximum ? INT32_MIN : INT32_MAX;
@@ -37,9 +47,8 @@ Results reduce(Site& site) {
   const Padded x = site.as_is(0);
   const Ints axes = op.ints("axes");
   const bool keep_dims = op.flag("keep_dims"), is_extreme = op.is(mil::reduce_max) || op.is(mil::reduce_min);
-  const double neutral =
-      is_extreme ? losing_number(x.value.dtype(), op.is(mil::reduce_max)) : op.is(mil::reduce_prod);
-  const Value masked = site.filled(x, axes, neutral);
+  const Value masked =
+      is_extreme ? filled_with_first(site, x, axes) : site.filled(x, axes, op.is(mil::reduce_prod) ? 1 : 0);
   const Value result =
       op.is(mil::reduce_mean) ? mean_of(site, x, masked, axes, keep_dims) : site.emit({masked})[0];
   return {{result, reduced(x.layout, axes, keep_dims)}};
@@ -50,7 +59,7 @@ Results arg_extreme(Site& site) {
   const Op& op = site.exact();
   const int64_t axis = op.integer("axis");
   const Padded x = site.with_prefix(0, {axis});
-  const Value masked = site.filled(x, {axis}, losing_number(x.value.dtype(), op.is(mil::reduce_argmax)));
+  const Value masked = filled_with_first(site, x, {axis});
   return {{site.emit({masked})[0], reduced(x.layout, {axis}, op.flag("keep_dims"))}};
 }
 
@@ -63,8 +72,8 @@ Results topk(Site& site) {
   Padded values{out[0], x.layout}, indices = values;
   values.layout[axis] = indices.layout[axis] = Positions(op.integer("k"));
   indices.value = out[1];
-  if (masked == x.value || !mil::is_float(masked.dtype())) return {values, indices};
-  // NaN may sort after the padding. The CPU back end then serves the run.
+  if (masked == x.value) return {values, indices};
+  // NaN, or an integer beyond int32, may sort after the padding. The CPU back end then serves the run.
   const Value bound = site.hidden_integer(axis, x.layout[axis].size(), DType::int32);
   const Value chosen = site.filled(indices, mil::iota(0, masked.rank()), 0);
   indices.value = provided(mil::less(chosen, bound), chosen);

@@ -1,6 +1,8 @@
 // Slices, pads, tiles, reversals and nearest resizing. Each says, axis by axis, which source position every
 // result comes from. Where the largest program picks the same real elements, its ops stay; elsewhere, as for
 // a slice from the end, the host gives the indices.
+#include "padding/rules/selection.h"
+
 #include <bit>
 
 #include "mil/ops/convolution.h"
@@ -9,9 +11,6 @@
 #include "padding/rules.h"
 
 namespace coreml_ep::padding {
-namespace {
-
-constexpr int32_t kFill = -1;  // in the place of a source position
 
 bool touches(const Op& op, int64_t axis) {
   if (op.is(mil::reverse)) return op.ints("axes").contains(axis);
@@ -48,8 +47,15 @@ Indices sources_of(const Site& site, const Op& op, int64_t axis) {
   });
 }
 
+Indices without_fills(Indices sources) {
+  std::ranges::replace(sources, kFill, 0);
+  return sources;
+}
+
+namespace {
+
 // Nothing if no op touches the axis.
-std::optional<Indices> sources_of(const Site& site, const Selection& selection, int64_t axis) {
+std::optional<Indices> sources_of(const Site& site, const Chain& selection, int64_t axis) {
   std::optional<Indices> sources;
   for (const Op* op : selection.ops) {
     if (!touches(*op, axis)) continue;
@@ -68,8 +74,8 @@ struct AxisPlan {
 };
 
 AxisPlan plan_axis(Site& site, const Padded& x, int64_t axis) {
-  const auto exact = sources_of(site, site.match().selection.exact, axis);
-  const auto largest = sources_of(site, site.match().selection.largest, axis);
+  const auto exact = sources_of(site, site.match().chains.exact, axis);
+  const auto largest = sources_of(site, site.match().chains.largest, axis);
   AxisPlan plan{exact || largest, exact.value_or(Positions(x.layout[axis].size()).listed()),
                 largest.value_or(Positions(x.value.dim(axis)).listed())};
   bool differs = false;
@@ -82,12 +88,7 @@ AxisPlan plan_axis(Site& site, const Padded& x, int64_t axis) {
   return plan;
 }
 
-Indices without_fills(Indices sources) {
-  std::ranges::replace(sources, kFill, 0);
-  return sources;
-}
-
-Value apply_largest(const Selection& selection, Value x) {
+Value apply_largest(const Chain& selection, Value x) {
   for (const Op* op : selection.ops) {
     Values operands{x};
     if (op->is(mil::gather)) operands.push_back(x.builder().constant((*op)[1].type(), (*op)[1].constant()));
@@ -114,7 +115,7 @@ Value apply_gathers(Site& site, Padded x, const std::vector<AxisPlan>& plans) {
 
 // Writes the exact program's constant where it pads and the ops so far have left something else.
 Value apply_fills(Site& site, Value x, const std::vector<AxisPlan>& plans, bool gathered) {
-  const auto& [exact, largest] = site.match().selection;
+  const auto& [exact, largest] = site.match().chains;
   const bool has_fills = !gathered && exact.fill && largest.fill &&
                          std::bit_cast<uint64_t>(*exact.fill) == std::bit_cast<uint64_t>(*largest.fill);
   for (size_t axis = 0; axis < plans.size(); ++axis) {
@@ -145,7 +146,7 @@ Results pad_selection(Site& site) {
   }
   const bool gathers = std::ranges::any_of(plans, &AxisPlan::gathers);
   const Value picked =
-      gathers ? apply_gathers(site, x, plans) : apply_largest(site.match().selection.largest, x.value);
+      gathers ? apply_gathers(site, x, plans) : apply_largest(site.match().chains.largest, x.value);
   return {{apply_fills(site, picked, plans, gathers), layout}};
 }
 

@@ -57,17 +57,33 @@ Value with_pad(const Op& op, const Values& operands, const Ints& pad) {
   return mil::emit(arguments)[0];
 }
 
+// The operands of a convolution, with a gap for x. Its channels may vary if they are one group.
+Values weights_of(Site& site, const Padded& x) {
+  const Op& op = site.exact();
+  Values operands{Value()};
+  for (int i = 1; i < std::ssize(op.inputs); ++i) {
+    const Padded each = site.with_prefix(i, mil::iota(0, op[i] ? op[i].rank() : 0));
+    operands.push_back(each.value);
+    if (op.is(mil::conv_quantized) && each.value && !each.value.constant())
+      site.refuse("a weight of conv_quantized depends on the size");
+    if (i > 1) continue;
+    const int64_t first_whole = op.integer("groups") == 1 ? kFirstSpatial : 0;
+    for (int64_t axis = first_whole; axis < x.value.rank(); ++axis) site.require_whole(each, axis);
+    // Only a float can spoil a product with 0.
+    if (mil::is_float(each.value.dtype())) operands[1] = site.filled(each, {op.is(mil::conv) ? 1 : 0}, 0);
+  }
+  return operands;
+}
+
 Results window(Site& site) {
   const Op& op = site.exact();
   const bool integers = op.is(mil::conv_integer) || op.is(mil::conv_quantized);
   const int64_t rank = op[0].rank();
-  Padded x = site.with_prefix(0, mil::iota(kFirstSpatial, rank));
-  if (!is_pool(op)) site.require_whole(x, 1);
-  Values operands{Value()};
-  for (size_t i = 1; i < op.inputs.size(); ++i) operands.push_back(site.fixed(i));
+  Padded x = site.with_prefix(0, mil::iota(is_pool(op) ? kFirstSpatial : 1, rank));
+  Values operands = is_pool(op) ? Values{Value()} : weights_of(site, x);
 
   const Ints kernel = kernel_of(op), exact_pad = op.ints("pad");
-  Ints pad = site.largest().ints("pad"), masked;
+  Ints pad = site.largest().ints("pad"), masked = is_pool(op) ? Ints() : Ints{1};
   for (size_t i = 0; i < kernel.size(); ++i) {
     const int64_t axis = kFirstSpatial + i, before = exact_pad[2 * i];
     const bool shifts = site.decide(Edit::shift, 0, axis, before != pad[2 * i]);
