@@ -28,7 +28,7 @@ define create_venv
 $(PYTHON) -m venv $(if $(wildcard $@),,--clear) $(@D)
 endef
 
-.PHONY: demo examples test operators fuzz soak sanitize versions lint zoo bench bench-lowering bench-traffic apple-ops headers cross cross-macos cross-neon build
+.PHONY: demo examples test operators fuzz fuzz-sizes soak sanitize versions lint zoo bench bench-lowering bench-traffic apple-ops headers cross cross-macos cross-neon build
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-zoo build
@@ -85,6 +85,9 @@ operators: $(VENV)/.with-test build
 
 fuzz: $(VENV)/.with-test build
 	ORT_COREML_GRAPHS=$(or $(GRAPHS),20000) $(BIN)/pytest -s tests/generated/test_generated_graphs.py
+
+fuzz-sizes: $(VENV)/.with-test build
+	ORT_COREML_GRAPHS=$(or $(GRAPHS),5000) $(BIN)/pytest -s tests/generated/test_varying_sizes.py
 
 soak: $(VENV)/.with-test build
 	$(BIN)/pytest -m slow tests/runtime

@@ -192,8 +192,9 @@ class Graph:
         names = [f"v{self.count + 1 + i}" for i in range(outputs)]
         sources = [each.name if each else "" for each in inputs]
         node = helper.make_node(op_type, sources, names, domain=domain or None, **attributes)
+        present = [each for each in inputs if each]
         with np.errstate(all="ignore"):
-            results = self._evaluate(node, [each for each in inputs if each], rounds)
+            results = self._evaluate(self._open(node, present), present, rounds)
         self.nodes.append(node)
         self.pool += results
         self.results += results
@@ -204,20 +205,29 @@ class Graph:
             return self.constant(value, np.int64)
         return self.constant(value, first.dtype) if isinstance(value, float) else value
 
-    def _evaluate(self, node, inputs, rounds):
+    def _open(self, node, inputs):
         declared = {each.name: declare(each.name, each.array, None) for each in inputs}
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output]
         model = model_of([node], list(declared.values()), outputs, {})
         try:
-            session = open_reference(model, session_options(optimize=False, threads=1))
-            arrays = session.run(None, {each.name: each.array for each in inputs})
+            return open_reference(model, session_options(optimize=False, threads=1))
         except runtime.NotImplemented:  # it has no kernel for these types
+            raise Unfit from None
+
+    @staticmethod
+    def _run(session, feeds):
+        try:
+            arrays = session.run(None, feeds)
+        except runtime.NotImplemented:
             raise Unfit from None
         for array in arrays:
             too_large = array.size > MAX_OUTPUT or array.ndim > MAX_RANK or scale_of(array) > MAX_MAGNITUDE
             if too_large or (array.dtype == np.float16 and not np.isfinite(array).all()):
                 raise Unfit
+        return arrays
 
+    def _evaluate(self, session, inputs, rounds):
+        arrays = self._run(session, {each.name: each.array for each in inputs})
         tolerance = max(
             [each.tolerance for each in inputs] + [TOLERANCE.get(a.dtype.type, 0) for a in arrays]
         )
