@@ -142,12 +142,10 @@ def main() -> int:
             )
     text = section(outcomes, asked.seconds)
     console.print(Markdown(text))
-    if any(each.mismatches for each in outcomes):
-        return 1
     if asked == parser.parse_args([]):
         write(PAGE, "make bench-traffic", [text])
         console.print(f"Wrote {PAGE}")
-    return 0
+    return any(each.mismatches for each in outcomes)
 
 
 if __name__ == "__main__":

@@ -244,12 +244,12 @@ class NamedBuilder {
 
 class ArrayPlan {
  public:
-  ArrayPlan(const mil::Program& program, bool round_fp16) {
+  ArrayPlan(const mil::Program& program, bool as_written) {
     for (const mil::Port& port : program.inputs) input_types_.push_back(port.value.type());
     const py::gil_scoped_release unlocked;
     const mil::Rewrite copy{[](const mil::Op&, std::span<const mil::Value>) { return mil::Values{}; }};
     plan_ = std::make_unique<cpu::Plan>(mil::rewrite(program, *context_, copy), *context_,
-                                        cpu::Settings{.round_fp16 = round_fp16});
+                                        cpu::Settings{.as_written = as_written});
   }
 
   std::vector<py::array> run(const std::vector<py::array>& arrays) const {
@@ -328,7 +328,7 @@ void bind_program(py::module_& module) {
       .def("output", &NamedBuilder::output)
       .def("finish", &NamedBuilder::finish);
   py::class_<ArrayPlan>(module, "Plan")
-      .def(py::init<const mil::Program&, bool>(), py::arg("program"), py::arg("round_fp16") = false)
+      .def(py::init<const mil::Program&, bool>(), py::arg("program"), py::arg("as_written") = false)
       .def("run", &ArrayPlan::run);
   module.def("legalise", legalise, py::arg("program"), py::arg("opset"), py::arg("fp16") = false,
              py::arg("for_export") = false, py::call_guard<py::gil_scoped_release>());

@@ -38,7 +38,7 @@ void widen_fp16(mil::Program& program, mil::Context& context, const Settings& se
     // Data is moved in fp16 for as long as it is all fp16.
     if (op.def->domain == mil::Domain::any && !has_type(inputs, DType::fp32)) return {};
     Values results = mil::emit_in_fp32(op, inputs);
-    for (size_t i = 0; settings.round_fp16 && i < results.size(); ++i)
+    for (size_t i = 0; settings.as_written && i < results.size(); ++i)
       results[i] = mil::cast(results[i], op.output(i).dtype());
     return results;
   };

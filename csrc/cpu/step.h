@@ -47,8 +47,10 @@ struct Step {
 
 // What the session asks of the back end.
 struct Settings {
-  bool round_fp16 = false;  // round wherever the program says fp16, as a device would; else compute in fp32
-  bool bfloat16 = false;    // matrix products may use bf16 operands
+  // For the Simulator: round wherever the program says fp16, as a device would, and add no rounding of
+  // Winograd's. Otherwise fp16 is computed in fp32.
+  bool as_written = false;
+  bool bfloat16 = false;  // matrix products may use bf16 operands
   bool xnnpack = false;
 };
 

@@ -13,9 +13,10 @@ struct ProductParams {
   Window window;  // of rank 0 for a matrix product
   int64_t groups = 1;
   bool transpose_x = false, transpose_weight = false;
-  bool round_x = false;   // see mil::matmul_blockwise
-  Activation activation;  // only a clamp, for an 8-bit result
-  Affine output;          // of an 8-bit result
+  bool sums_directly = false;  // and not by Winograd
+  bool round_x = false;        // see mil::matmul_blockwise
+  Activation activation;       // only a clamp, for an 8-bit result
+  Affine output;               // of an 8-bit result
   // An 8-bit result takes a residual of its own type: both are dequantised, added and quantised to `sum`.
   struct {
     Affine result, residual, sum;

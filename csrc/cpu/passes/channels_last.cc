@@ -2,6 +2,7 @@
 // next one cancels if it can work with channels last too, so only those at a region's edges remain.
 #include "cpu/ops/channels_last.h"
 
+#include "cpu/ops/product.h"
 #include "cpu/ops/quantized.h"
 #include "cpu/passes/passes.h"
 #include "mil/ops/convolution.h"
@@ -219,7 +220,7 @@ Values quantize_dynamically(Value x) {
 
 }  // namespace
 
-void move_channels_last(mil::Program& program, mil::Context& context, const Settings&) {
+void move_channels_last(mil::Program& program, mil::Context& context, const Settings& settings) {
   if (std::ranges::none_of(program.ops, starts_region)) return;
   program = mil::rewrite(program, context, {[](const Op& op, Inputs in) {
                            if (op.is(mil::dynamic_quantize) && is_channels_last(in[0]))
@@ -227,6 +228,12 @@ void move_channels_last(mil::Program& program, mil::Context& context, const Sett
                            const Value result = rewritten(op, in);
                            return result ? Values{result} : Values();
                          }});
+  for (Op* op : program.ops) {
+    if (!settings.as_written || !op->is(conv_last)) continue;
+    Product product = product_of(*op).value();
+    product.params.sums_directly = true;
+    program.replace(*op, product.arguments());
+  }
 }
 
 }  // namespace coreml_ep::cpu

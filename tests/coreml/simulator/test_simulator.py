@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from harness.quantized import normal
 from onnxruntime_ep_coreml.coreml.package import layout
 from onnxruntime_ep_coreml.coreml.package.building import ProgramBuilder
 from onnxruntime_ep_coreml.coreml.package.layout import PackageError
@@ -113,3 +114,12 @@ def test_a_package_of_a_newer_format_says_so(path):
 def test_an_unknown_function_lists_the_known_ones(path):
     with pytest.raises(PackageError, match='has no function "other". It has: main.'):
         Simulator(path, "other")
+
+
+def test_a_convolution_gets_none_of_winograd_s_rounding(check, monkeypatch):
+    model, weight = "(float[1,64,300] x) => (y) { y = Conv<pads = [2, 2]>(x, w) }", normal(64, 64, 5) / 18
+    (simulated,) = check(model, initializers={"w": weight}, backends=["Simulator"])
+    (fast,) = check(model, initializers={"w": weight}, backends=["CPU"])
+    monkeypatch.setenv("ORT_COREML_DISABLE_PASSES", "winograd")
+    (direct,) = check(model, initializers={"w": weight}, backends=["CPU"])
+    assert np.array_equal(simulated, direct) and not np.array_equal(fast, direct)

@@ -41,7 +41,7 @@ std::optional<Tiling> best_tiling(const Product& p) {
   const Value weight = p.weight;
   const int64_t inputs = weight.dim(1), outputs = weight.dim(0);
   if (!weight.constant() || p.params.groups > 1 || inputs < kLeastChannels) return std::nullopt;
-  if (weight.count() == inputs * outputs) return std::nullopt;
+  if (weight.count() == inputs * outputs || p.params.sums_directly) return std::nullopt;
   const Window& w = p.params.window;
   const bool square = w.height.kernel > 1;
   const int64_t images = p.x.dim(0), fold = fold_for(inputs, outputs),

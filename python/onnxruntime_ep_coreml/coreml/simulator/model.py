@@ -40,7 +40,7 @@ class Simulator:
         fed = [(port.name, port.value.shape) for port in program.inputs if not port.noise]
         if fed != [(feature.name, feature.shape) for feature in self.interface.inputs]:
             raise VerificationError("M2", f"the description of {path} does not list its program's inputs")
-        self._plan = _core.Plan(program, round_fp16=True)
+        self._plan = _core.Plan(program, as_written=True)
 
     def predict(self, data: Mapping[str, Any]) -> dict[str, Array]:
         features = {feature.name: feature for feature in self.interface.inputs}
