@@ -15,6 +15,10 @@ def test_dft_on_a_middle_axis(check_node, parts, inverse):
     check_node("DFT", (2, 12, 3, parts), None, scalar(1), inverse=inverse, tolerance=1e-4)
 
 
+def test_dft_of_an_empty_signal_is_empty(check_node):
+    check_node("DFT", (3, 0, 1), None, scalar(1))
+
+
 @pytest.mark.parametrize("length", [6, 15])
 def test_dft_cuts_or_pads(check_node, length):
     check_node("DFT", (2, 10, 1), scalar(length), axis=1, onesided=1, opset=17, tolerance=1e-4)

@@ -148,6 +148,11 @@ Emitter dft(Node& node) {
     Shape shape = x.re.shape();
     const int64_t size = shape.back();
     const int64_t n = in[1] ? in[1].integer() : inverse && onesided ? 2 * (size - 1) : size;
+    if (size == 0 && !in[1] && !onesided) {
+      Shape empty = in[0].shape();
+      empty.back() = 2;
+      return mil::full(mil::like(in[0], 0), empty);
+    }
     if (n < 1 || n > INT32_MAX / 2) fail("a transform cannot have the length ", n);
     x = x.reshaped({mil::product(shape.first(shape.size() - 1)), size});
 
