@@ -76,7 +76,12 @@ def windows(g):
     x, axis = varying_axis(g, SINGLE, (1, 5), special=False)
     size, width = x.shape[axis], g.one_of(2, 4, 3)
     count = (size + (width - 1)) // width
-    y = g.add("Pad", x, [0, count * width - size], g.one_of(None, 1.5), [axis], rounds=False)
+    excess = count * width - size
+    if g.sometimes(3):
+        zeros = g.aside("ConstantOfShape", resized(x.shape, axis, excess))
+        y = g.add("Concat", x, zeros, axis=axis, rounds=False)
+    else:
+        y = g.add("Pad", x, [0, excess], g.one_of(None, 1.5), [axis], rounds=False)
     if g.sometimes(3):
         return
     split = g.add("Reshape", y, [*x.shape[:axis], count, width, *x.shape[axis + 1 :]], rounds=False)

@@ -211,6 +211,8 @@ class VaryingGraph(Graph):
         divisor = inputs[1] if op in ("Div", "Mod") else None
         if isinstance(divisor, Tensor) and any((abs(a.astype(float)) < 1e-4).any() for a in divisor.arrays):
             raise Unfit
+        if op == "RotaryEmbedding" and any(array.shape[-1] % 2 for array in inputs[0].arrays):
+            raise Unfit  # ONNX demands an even head size, though ONNX Runtime does not check
         try:
             return super().add(op, *inputs, **keywords)
         except INVALID:  # ONNX Runtime rejects the node at one of the sizes

@@ -68,6 +68,12 @@ GRAPHS = {
         SEQUENCE,
         LENGTH + "m = Neg(n) k = Mod(m, v4) p = Concat<axis = 0>(v0, k) r = Sigmoid(x) y = Pad(r, p, , v1)",
     ),
+    "zeros_up_to_a_multiple": (
+        "float[2,n,4] x, float[b,1,1,1] z",
+        LENGTH
+        + "m = Neg(n) k = Mod(m, v4) p = Concat<axis = 0>(v2, k, v4) zeros = ConstantOfShape(p) "
+        + "r = Sigmoid(x) c = Concat<axis = 1>(r, zeros) y = Add(c, z)",
+    ),
     "windows_of_a_padded_image": (
         "float[1,b,n,4] x",
         "r = Relu(x) f = Flatten<axis = 3>(r) t = Tanh(f) s = Shape(x) i = Reshape(t, s) "
@@ -155,6 +161,10 @@ GRAPHS = {
     "max_pool": (IMAGE, "y = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(x)"),
     "max_pool_rounding_up": (SIGNAL, "y = MaxPool<kernel_shape = [2], strides = [2], ceil_mode = 1>(x)"),
     "average_pool": (IMAGE, "y = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(x)"),
+    "average_pool_rounding_up": (
+        IMAGE,
+        "y = AveragePool<kernel_shape = [2, 3], strides = [2, 2], ceil_mode = 1, count_include_pad = 1>(x)",
+    ),
     "average_pool_same": (
         SIGNAL,
         'y = AveragePool<kernel_shape = [3], strides = [2], auto_pad = "SAME_LOWER">(x)',

@@ -25,6 +25,7 @@ Indices sources_of(const Site& site, const Op& op, int64_t axis) {
     return sources;
   };
   if (op.is(mil::reverse)) return each([&](int64_t i) { return size - 1 - i; });
+  if (op.is(mil::concat)) return each([&](int64_t i) { return i < size ? i : kFill; });
   if (op.is(mil::tile)) return each([&](int64_t i) { return i % size; });
   if (op.is(mil::upsample_nearest_neighbor)) return each([&](int64_t i) { return i / (new_size / size); });
   if (op.is(mil::slice_by_index)) {
@@ -91,7 +92,8 @@ AxisPlan plan_axis(Site& site, const Padded& x, int64_t axis) {
 Value apply_largest(const Chain& selection, Value x) {
   for (const Op* op : selection.ops) {
     Values operands{x};
-    if (op->is(mil::gather)) operands.push_back(x.builder().constant((*op)[1].type(), (*op)[1].constant()));
+    for (const Value table : op->inputs.subspan(1))
+      operands.push_back(x.builder().constant(table.type(), table.constant()));
     x = mil::emit_like(*op, operands)[0];
   }
   return x;

@@ -12,6 +12,7 @@ namespace coreml_ep::padding {
 namespace {
 
 constexpr int64_t kFirstSpatial = 2;
+constexpr std::string_view kExcludes = "exclude_padding_from_average";
 
 bool is_pool(const Op& op) { return op.is(mil::max_pool) || op.is(mil::avg_pool); }
 
@@ -33,6 +34,8 @@ void shift(Site& site, Padded& x, int64_t axis, int64_t before, int64_t size) {
 // An average that leaves out the op's own padding has counted ours. This gives each result its true divisor.
 Value recount(Site& site, Value mean, const Padded& x, const Ints& pad) {
   const Ints kernel = kernel_of(site.exact()), strides = site.exact().ints("strides");
+  // The two differ where only one size has a window that hangs over the end.
+  const bool excludes = site.exact().flag(kExcludes), excluded = site.largest().flag(kExcludes);
   for (size_t i = 0; i < kernel.size(); ++i) {
     const int64_t axis = kFirstSpatial + i;
     const Positions& real = x.layout[axis];
@@ -42,9 +45,12 @@ Value recount(Site& site, Value mean, const Padded& x, const Ints& pad) {
       const auto overlap = [&](int64_t begin, int64_t size) {
         return static_cast<float>(std::min(start + kernel[i], begin + size) - std::max(start, begin));
       };
-      factors[j] = overlap(0, x.value.dim(axis)) / overlap(real[0], real.size());
+      const auto whole = static_cast<float>(kernel[i]);
+      factors[j] = (excluded ? overlap(0, x.value.dim(axis)) : whole) /
+                   (excludes ? overlap(real[0], real.size()) : whole);
     }
-    if (!site.decide(Edit::rescale, -1, axis, x.is_padded(axis) && kernel[i] > 1)) continue;
+    const bool needed = kernel[i] > 1 && (excludes != excluded || (excludes && x.is_padded(axis)));
+    if (!site.decide(Edit::rescale, -1, axis, needed)) continue;
     mean = mean * mil::along_axis(site.hidden_reals(axis, {mean.dim(axis)}, factors, mean.dtype()), axis,
                                   mean.rank());
   }
@@ -99,7 +105,7 @@ Results window(Site& site) {
   operands[0] = site.filled(
       x, masked, zero_point ? zero_point : mil::like(x.value, op.is(mil::max_pool) ? -HUGE_VAL : 0));
   Value out = with_pad(site.largest(), operands, pad);
-  if (op.is(mil::avg_pool) && op.flag("exclude_padding_from_average")) out = recount(site, out, x, pad);
+  if (op.is(mil::avg_pool)) out = recount(site, out, x, pad);
 
   Layout layout = prefix_layout(op.output().shape());
   layout[0] = x.layout[0];
@@ -107,9 +113,10 @@ Results window(Site& site) {
   return {{out, layout}};
 }
 
-const Rules kRules{{&mil::conv, window, "pad"},         {&mil::conv_transpose, window, "pad"},
-                   {&mil::conv_integer, window, "pad"}, {&mil::conv_quantized, window, "pad"},
-                   {&mil::max_pool, window, "pad"},     {&mil::avg_pool, window, "pad"}};
+const Rules kRules{
+    {&mil::conv, window, "pad"},         {&mil::conv_transpose, window, "pad"},
+    {&mil::conv_integer, window, "pad"}, {&mil::conv_quantized, window, "pad"},
+    {&mil::max_pool, window, "pad"},     {&mil::avg_pool, window, "pad exclude_padding_from_average"}};
 
 }  // namespace
 }  // namespace coreml_ep::padding
