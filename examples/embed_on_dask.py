@@ -24,7 +24,7 @@ class Embedder(WorkerPlugin):
 
     def setup(self, worker: Worker) -> None:
         with coreml.prefer() as preference:
-            self.model = embed_with_fastembed.load_model(pad=32)
+            self.model = embed_with_fastembed.load_model()
         (self.session,) = preference.sessions
 
 

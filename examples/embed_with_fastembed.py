@@ -1,6 +1,6 @@
 """Embeds each line of a text file with fastembed. The script does not know of the provider:
 
-ort-coreml run examples/embed_with_fastembed.py README.md -o vectors.npy --parallel 2 --pad 32
+ort-coreml run examples/embed_with_fastembed.py README.md -o vectors.npy --parallel 2
 """
 
 import argparse
@@ -22,7 +22,7 @@ FILES = (
 
 
 def load_model(pad: int | None = None) -> TextEmbedding:
-    """With `pad`, lengths are rounded up to its multiples, so that Core ML meets few shapes."""
+    """With `pad`, lengths are rounded up to its multiples. The provider does not need that."""
     if all(known["model"] != MODEL for known in TextEmbedding.list_supported_models()):
         TextEmbedding.add_custom_model(MODEL, PoolingType.MEAN, True, ModelSource(hf=MODEL), dim=384)
     paths = [Path(hf_hub_download(MODEL, file)) for file in FILES]

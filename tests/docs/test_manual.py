@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 
 import onnxruntime_ep_coreml as coreml
@@ -42,6 +43,17 @@ def test_the_python_runs_on_the_provider(model, page):
     assert_close(names["outputs"][0], expected, atol=5e-3)
     report = coreml.report(names["session"])
     assert (len(report.partitions), report.refusals) == (1, ())
+
+
+def test_the_varying_sizes_run_in_size_classes(model, tmp_path):
+    snippet, fixed = blocks("docs/varying-sizes.md", "python")
+    options = {"backend": "Simulator", "cpu_fallback": False, "model_cache_directory": str(tmp_path)}
+    names = {"np": np, "ort": ort, "coreml": coreml, "options": options}
+    exec(snippet.replace("provider()", "provider(**options)"), names)
+    (partition,) = coreml.report(names["session"]).partitions
+    assert [each.inputs["x"] for each in partition.size_classes] == [(16, 16), (32, 16)]
+    exec(fixed, names)
+    assert names["session"].get_inputs()[0].shape == [1, 16]
 
 
 COMMANDS = [
