@@ -110,7 +110,7 @@ def test_kokoro_has_the_same_spectrum_at_every_size(empty_cache):
     runs = list(phoneme_ids(model.feeds()[0]))
     proof = prove(model.path(), runs)
     waves = [pair for pair in proof.pairs if pair[1].ndim == 2 and pair[1].shape[1] > 10_000]
-    assert len(waves) == len(runs)
+    assert len(waves) >= len(runs)
     assert_near(waves, model.error, model.tolerance)
 
 

@@ -317,3 +317,31 @@ def test_what_has_no_rule_is_refused_by_name(inputs, nodes, reason, empty_cache)
             session.run(None, feeds_at(model, 2, n))
     assert proof.padded == 0 and len(proof.refusals) == 1
     assert proof.refusals[0].startswith(f"culprit: {reason}")
+
+
+def test_nan_in_one_cell_does_not_reach_the_others_through_the_padding(empty_cache):
+    model = model_of(STEPS, "a, h, y = LSTM<hidden_size = 3>(x, w, r)")
+    weights = {"w": normal(1, 12, 4), "r": normal(1, 12, 3)}
+    weights["w"][0, 0, 0] = 0  # its product with infinity is NaN
+    model = make_model(model, initializers=weights)
+    feeds = feeds_at(model, 3, 6)
+    feeds["x"][-1, 0, 0] = np.inf
+    with proving() as proof:
+        (cells,) = opened(model, proof).run(None, feeds)
+    assert np.isnan(cells).sum() == 1
+    assert [refusal.startswith(DECLINED) for refusal in proof.refusals] == [True]
+
+
+def test_an_infinite_query_whose_scores_are_all_discarded_does_not_meet_the_padding(empty_cache):
+    model = model_of(
+        f"{SEQUENCE}, float[b,n,4] z, bool[b,n,n] keep",
+        "t = Transpose<perm = [0, 2, 1]>(z) p = MatMul(x, t) low = Constant<value_float = -3e38>() "
+        "s = Where(keep, p, low) w = Softmax(s) y = MatMul(w, z)",
+    )
+    feeds = feeds_at(model, 3, 6)
+    feeds["x"][0, 0], feeds["keep"][0, 0] = np.inf, False
+    with proving() as proof:
+        opened(model, proof).run(None, feeds)
+    ((padded, exact),) = proof.pairs
+    assert np.isfinite(exact).all()
+    assert_close(padded, exact)
