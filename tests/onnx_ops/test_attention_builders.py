@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from harness import assert_placed, make_feeds, make_model, open_session
 from harness.quantized import integers, normal, scales
 from harness.releases import newest_opset, released_before
 
@@ -185,3 +186,13 @@ def test_linear_attention(check_node, rule):
 def test_causal_conv_with_state(check_node, past):
     inputs = (2, 4, 5), (4, 1, 3), (4,), past
     check_node("CausalConvWithState", *inputs, outputs=2, opset=27, by_onnx=True, activation="silu")
+
+
+def test_an_odd_size_cannot_be_rotated(backend):
+    model = make_model(
+        "(float[1,2,3,5] x, float[1,3,2] c, float[1,3,2] s) => (y) { y = RotaryEmbedding(x, c, s) }", opset=23
+    )
+    session = open_session(model, backend=backend)
+    assert_placed(session)
+    with pytest.raises(Exception, match="cannot rotate 5 elements of a head"):
+        session.run(None, make_feeds(model))

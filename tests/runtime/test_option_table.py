@@ -26,7 +26,9 @@ def test_the_keywords_are_the_table():
     assert [name.replace("_", "") for name in hints] == [spec["key"].lower() for spec in TABLE]
     for hint, spec in zip(hints.values(), TABLE, strict=True):
         first = typing.get_args(hint)[0]
-        assert list(typing.get_args(first) if spec["kind"] == "choice" else []) == spec["choices"]
+        # SizeClasses takes lists beside its named values, so its type is no Literal.
+        named = {"choice": list(typing.get_args(first)), "classes": ["Auto", "Off"]}
+        assert named.get(spec["kind"], []) == spec["choices"]
         assert (first is bool) == (spec["kind"] == "flag")
 
 

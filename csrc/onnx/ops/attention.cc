@@ -189,7 +189,8 @@ Value rotate_heads(Value x, Value cos, Value sin, int64_t heads, int64_t rotated
   const bool flat = x.rank() == 3;
   if (!flat) expect_rank(x, 4, "the input");
   const Value split = flat ? with_heads(x, heads) : x;
-  const int64_t pairs = (rotated > 0 ? rotated : split.dim(3)) / 2;
+  const int64_t size = rotated > 0 ? rotated : split.dim(3), pairs = size / 2;
+  if (size % 2 != 0) fail("it rotates pairs, so it cannot rotate ", size, " elements of a head");
   const auto table = [&](Value rows) {
     expect_rank(rows, 3, "a table at the tokens' positions");
     if (rows.dim(2) < pairs) fail("a table of ", rows.dim(2), " columns cannot rotate ", pairs, " pairs");
