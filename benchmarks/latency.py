@@ -54,5 +54,5 @@ def measure(model: Model, engines: Mapping[str, Engine], threads: int, seconds: 
             if name in (OURS, ONNX_RUNTIME):
                 raise
             absent[name] = f"{'disagrees' if isinstance(error, AssertionError) else 'fails'}: {error}"
-    flops = sum(step.flops for step in profile(open_ours(path, threads), feed, runs=1).steps)
+    flops = sum(step.flops for step in profile(open_ours(path, threads), feed))
     return Latency(model.name, threads, take_turns(calls, seconds), absent, flops, path.stat().st_size)

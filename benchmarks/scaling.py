@@ -66,7 +66,7 @@ def measure(threads: int) -> Iterator[Growth]:
     for what, *pair in cases():
         memory = [in_new_process(memory_of, case, threads) for case in pair]
         opened = [(open_ours(model, threads), feed) for model, feed in pair]
-        flops = [sum(step.flops for step in profile(*each, runs=1).steps) for each in opened]
+        flops = [sum(step.flops for step in profile(*each)) for each in opened]
         calls = {str(i): partial(session.run, None, feed) for i, (session, feed) in enumerate(opened)}
         seconds = take_turns(calls, 1.5)
         yield Growth(what, flops[1] / flops[0], seconds["1"] / seconds["0"], memory[1] / memory[0])

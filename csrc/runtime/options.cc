@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <numeric>
 #include <set>
+#include <sstream>
 
 #include "cpu/machine/isa.h"
 #include "mil/error.h"
@@ -121,34 +122,22 @@ std::string read_flag(const OptionSpec& spec, std::string_view typed) {
   fail("Unknown value \"", typed, "\" for ", spec.key, ".", suggest(typed, {"0", "1", "false", "true"}));
 }
 
+// Drops a comma only before three digits, so that a decimal comma is refused and not misread.
 std::string read_bytes(const OptionSpec& spec, std::string_view typed) {
   const std::string folded = lower_without(typed, " _");
-  // strtod would follow the locale's decimal point.
+  const size_t unit = std::min(folded.find_first_not_of("0123456789.,e+-"), folded.size());
+  std::string digits;
+  for (size_t i = 0; i < unit; ++i) {
+    const size_t group_end = std::min(folded.find_first_not_of("0123456789", i + 1), unit);
+    if (folded[i] != ',' || group_end < i + 4) digits += folded[i];
+  }
+  std::istringstream text(digits);
+  text.imbue(std::locale::classic());  // the host's may have another decimal point
   double number = 0;
-  int digits = 0, decimals = -1;
-  size_t at = 0;
-  const auto is_digit = [&](size_t i) { return i < folded.size() && folded[i] >= '0' && folded[i] <= '9'; };
-  for (; at < folded.size(); ++at) {
-    const bool groups = folded[at] == ',' && is_digit(at + 1) && is_digit(at + 2) && is_digit(at + 3);
-    if (is_digit(at)) {
-      number = number * 10 + (folded[at] - '0');
-      ++digits;
-      decimals += decimals >= 0;
-    } else if (folded[at] == '.' && decimals < 0) {
-      decimals = 0;
-    } else if (!groups) {
-      break;
-    }
-  }
-  const char* unit = folded.c_str() + at;
-  if (*unit == 'e') {
-    char* end = nullptr;
-    number *= std::pow(10.0, std::strtol(unit + 1, &end, 10));
-    if (end != unit + 1) unit = end;
-  }
+  const bool is_number = text >> number && text.eof() && !std::signbit(number);
   for (const auto& [name, factor] : kUnits) {
-    const double bytes = number * factor / std::pow(10.0, std::max(decimals, 0));
-    if (digits > 0 && name == unit && bytes < 0x1p63) return std::to_string(std::llround(bytes));
+    if (is_number && name == folded.substr(unit) && number * factor < 0x1p63)
+      return std::to_string(std::llround(number * factor));
   }
   fail("Unknown value \"", typed, "\" for ", spec.key,
        ". Valid: a number of bytes, such as 500000000, \"500 MB\" or \"4 GiB\".");

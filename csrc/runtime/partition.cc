@@ -65,9 +65,9 @@ struct Partition::Workspace {
   }
 };
 
-class Partition::Loan {
+class Partition::BorrowedWorkspace {
  public:
-  explicit Loan(Partition& owner) : owner_(owner) {
+  explicit BorrowedWorkspace(Partition& owner) : owner_(owner) {
     const std::scoped_lock lock(owner.mutex_);
     if (owner.idle_.empty()) {
       work_ = std::make_unique<Workspace>();
@@ -76,7 +76,7 @@ class Partition::Loan {
       owner.idle_.pop_back();
     }
   }
-  ~Loan() {
+  ~BorrowedWorkspace() {
     work_->copies.clear();
     const std::scoped_lock lock(owner_.mutex_);
     owner_.idle_.push_back(std::move(work_));
@@ -232,8 +232,8 @@ void Partition::run(const RunContext& context) {
 }
 
 void Partition::serve(const RunContext& context) {
-  const Loan loan(*this);
-  Workspace& work = *loan;
+  const BorrowedWorkspace borrowed(*this);
+  Workspace& work = *borrowed;
   work.tensors.resize(importer_.graph().inputs.size());
   for (size_t i = 0; i < work.tensors.size(); ++i) work.tensors[i] = context.input(i);
   const auto shape = find_or_specialise(work.tensors, work.key);

@@ -46,7 +46,7 @@ class Partition {
 
  private:
   struct Workspace;
-  class Loan;
+  class BorrowedWorkspace;
 
   ShapeTable::Entry find_or_specialise(std::span<const Tensor> inputs, std::string& key);
   ShapeTable::Entry specialise(std::span<const Tensor> inputs, const std::string& key) const;

@@ -14,7 +14,7 @@ import onnxruntime_ep_coreml as coreml
 from harness import assert_close, open_reference, open_session, placement, session_options
 from harness.checking import STRICT
 from harness.releases import newest_opset
-from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._provider.session import core_session
 
 
 class Verdict(enum.Enum):
@@ -129,7 +129,7 @@ def judge(case, backend):
         ours = not cannot_load or coreml.get_ep_name() in str(error)
         return (Verdict.WRONG if ours else Verdict.LEFT), str(error)
     found = placement(session)
-    reasons = "; ".join(sorted({refusal["reason"] for refusal in native_session(session).refusals()}))
+    reasons = "; ".join(sorted({refusal["reason"] for refusal in core_session(session).refusals()}))
     if not found.partitions:
         return Verdict.LEFT, reasons
     failure = failure_of(lambda: run_and_compare(session, case))

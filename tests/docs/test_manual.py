@@ -13,7 +13,7 @@ import pytest
 
 import onnxruntime_ep_coreml as coreml
 from harness import assert_close, make_model, open_reference, open_session
-from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._provider.session import core_session
 from onnxruntime_ep_coreml._tools.profile import profile
 
 ROOT = Path(__file__).parents[2]
@@ -119,9 +119,9 @@ def test_the_worked_example_is_what_the_provider_makes():
     shapes = {"table": (100, 16), "w": (16, 32), "bias": (32,)}
     weights = {name: rng.normal(0, 0.2, shape).astype(np.float32) for name, shape in shapes.items()}
     session = open_session(make_model(listing("onnx"), initializers=weights))
-    program = native_session(session).program(0, {"ids": (3,)})
+    program = core_session(session).program(0, {"ids": (3,)})
     assert without_node_names(program) == listing("mil")
-    steps = profile(session, {"ids": np.arange(3)}, runs=1).steps
+    steps = profile(session, {"ids": np.arange(3)})
     assert [f"{step.kernel} {step.output}" for step in steps] == listing("steps").splitlines()
     assert without_node_names(coreml._core.legalise(program, opset=8)) == listing("legal")
 

@@ -23,7 +23,7 @@ from harness import assert_close, assert_placed, open_reference, open_session, s
 from harness.checking import STRICT
 from harness.releases import released_before
 from onnxruntime_ep_coreml import _core
-from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._provider.session import core_session
 
 MOVES = tensor_moves.MOVES + layer_moves.MOVES + quantized_moves.MOVES + pattern_moves.MOVES
 LONG_RUN = int(os.getenv("ORT_COREML_GRAPHS", "0"))
@@ -46,7 +46,7 @@ CASES = st.builds(grow, st.integers(0, 2**32), st.binary(min_size=1, max_size=9)
 def assert_only_doubles_are_refused(session, case):
     if not any(a.name == "to" and a.i == 11 for node in case.model.graph.node for a in node.attribute):
         assert_placed(session, partitions=None)
-    refusals = native_session(session).refusals()
+    refusals = core_session(session).refusals()
     assert all(each["cause"] == "trivial" or "double" in each["reason"] for each in refusals), refusals
 
 

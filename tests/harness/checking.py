@@ -10,7 +10,7 @@ import onnxruntime_ep_coreml as coreml
 from harness.models import make_feeds, make_model
 from harness.sessions import assert_placed, open_reference, open_session, session_options
 from onnxruntime_ep_coreml._provider.options import parse_options
-from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._provider.session import core_session
 
 BACKENDS = ("CPU", "Simulator")
 # ORT_COREML_TEST_BACKEND=CPU, Simulator or CoreML runs the operator tests and node tests on that one alone.
@@ -58,8 +58,8 @@ def load_with_coremltools(package):
 
 
 def packages_of(session):
-    native = native_session(session)
-    shapes = [shape for i in range(len(native.partitions())) for shape in native.activity(i)["shapes"]]
+    core = core_session(session)
+    shapes = [shape for i in range(len(core.partitions())) for shape in core.activity(i)["shapes"]]
     return {json.loads(shape["status"]).get("package") for shape in shapes if shape["status"]} - {None}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from onnxruntime_ep_coreml import _core
-from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._provider.session import core_session
 from onnxruntime_ep_coreml.coreml.serving import classes, shape
 from onnxruntime_ep_coreml.coreml.size_classes.choice import RefusedError
 
@@ -39,8 +39,8 @@ def run_poisoned(plan, program, fit, inputs):
 
 def statuses_of(session):
     """Of each shape that a session on the Simulator has run."""
-    native = native_session(session)
-    shapes = [shape for i in range(len(native.partitions())) for shape in native.activity(i)["shapes"]]
+    core = core_session(session)
+    shapes = [shape for i in range(len(core.partitions())) for shape in core.activity(i)["shapes"]]
     return [json.loads(shape["status"]) for shape in shapes if shape["status"]]
 
 

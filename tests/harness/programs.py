@@ -2,7 +2,7 @@
 
 from harness.models import make_feeds, make_model
 from harness.sessions import assert_placed, open_session, session_options
-from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._provider.session import core_session
 from onnxruntime_ep_coreml._tools.profile import profile
 
 
@@ -16,9 +16,9 @@ def _opened(model, **arguments):
 def ops_of(model, **arguments):
     """The names of the MIL ops, without reshapes."""
     session, feeds = _opened(model, **arguments)
-    program = native_session(session).program(0, {name: array.shape for name, array in feeds.items()})
+    program = core_session(session).program(0, {name: array.shape for name, array in feeds.items()})
     return [op.name for op in program.ops if op.name != "reshape"]
 
 
 def kernels_of(model, **arguments):
-    return [step.kernel for step in profile(*_opened(model, **arguments), runs=1).steps]
+    return [step.kernel for step in profile(*_opened(model, **arguments))]

@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 import onnxruntime_ep_coreml as coreml
 from harness.models import make_model
-from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._provider.session import core_session
 
 
 def session_options(*, optimize=True, threads=2):
@@ -69,7 +69,7 @@ def assert_placed(session, partitions=1, left=()):
     `partitions=None` asks for at least one.
     """
     found = placement(session)
-    reasons = [f"{r['node']} ({r['op_type']}): {r['reason']}" for r in native_session(session).refusals()]
+    reasons = [f"{r['node']} ({r['op_type']}): {r['reason']}" for r in core_session(session).refusals()]
     assert set(found.left) <= set(left), f"Nodes stayed with ONNX Runtime: {reasons or found.left}"
     count = len(found.partitions)
     assert count > 0 if partitions is None else count == partitions, f"The partitions are {found.partitions}"

@@ -3,7 +3,7 @@
 The tests, and ONNX Runtime's expected values, stay in this process. The kernels run wherever the server's
 command takes them, such as qemu or the iOS simulator:
 
-    pytest -p native.remote_runs --server "qemu-aarch64 build/cross-arm64/session_server" -m kernels
+    pytest -p core.remote_runs --server "qemu-aarch64 build/cross-arm64/session_server" -m kernels
 """
 
 import os
@@ -21,7 +21,7 @@ import pytest
 from onnx import helper
 
 import onnxruntime_ep_coreml as coreml
-from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._provider.session import core_session
 
 
 class Server:
@@ -109,11 +109,11 @@ class RemoteRuns:
     def switch_to(self, session):
         if self.opened is not session:
             model = session._model_bytes or Path(session._model_path).read_bytes()
-            native = native_session(session)
-            options = native.options() | {"Backend": self.backend}
+            core = core_session(session)
+            options = core.options() | {"Backend": self.backend}
             if options.get("Precision") == "BFloat16" and "bf16" not in self.server.instruction_set:
                 pytest.skip("the server's processor has no bfloat16")
-            assert self.server.open(model, session.get_session_options(), options) == len(native.partitions())
+            assert self.server.open(model, session.get_session_options(), options) == len(core.partitions())
             self.opened = session
 
     def pytest_sessionfinish(self, session):

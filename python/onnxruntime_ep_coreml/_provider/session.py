@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 
-def native_session(session: onnxruntime.InferenceSession) -> _core.Session:
+def core_session(session: onnxruntime.InferenceSession) -> _core.Session:
     """Return the provider's own state for `session`."""
     providers = session.get_providers()
     if get_ep_name() not in providers:
@@ -29,10 +29,10 @@ def native_session(session: onnxruntime.InferenceSession) -> _core.Session:
         )
     token = uuid.uuid4().hex
     session.set_ep_dynamic_options({_core.TOKEN_KEY: token})
-    native = _core.Session.claim(token)
-    if native is None:
+    core = _core.Session.claim(token)
+    if core is None:
         raise ValueError("This session uses another copy of the provider's library than this package does.")
-    return native
+    return core
 
 
 def open_for_inspection(
@@ -68,4 +68,4 @@ def open_for_inspection(
 
 def wait_for_compiles(session: onnxruntime.InferenceSession, timeout: float | None = None) -> bool:
     """Wait until Core ML has no more to compile for this session. Return False if `timeout` seconds pass."""
-    return native_session(session).wait_for_compiles(-1 if timeout is None else max(timeout, 0))
+    return core_session(session).wait_for_compiles(-1 if timeout is None else max(timeout, 0))

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml._model.shapes import Shapes, resolve_shapes
-from onnxruntime_ep_coreml._provider.session import Model, native_session, open_for_inspection
+from onnxruntime_ep_coreml._provider.session import Model, core_session, open_for_inspection
 from onnxruntime_ep_coreml._results import Refusal, Result, counted, refusal_lines
 from onnxruntime_ep_coreml._tools.advice import advise
 from onnxruntime_ep_coreml._tools.partition import Boundary, CoreMLCheck, Node, Partition, Port
@@ -37,21 +37,21 @@ class Explanation(Result):
 
 
 def _check_core_ml(
-    native: _core.Session, index: int, names: Sequence[str], known: dict[str, tuple[int, ...]]
+    core: _core.Session, index: int, names: Sequence[str], known: dict[str, tuple[int, ...]]
 ) -> CoreMLCheck | None:
     """Takes the shapes of the last run, or else `known` ones, to which it adds the partition's outputs."""
-    if runs := native.activity(index)["shapes"]:
-        program, shapes = native.latest_program(index), dict(zip(names, runs[0]["shapes"], strict=True))
+    if runs := core.activity(index)["shapes"]:
+        program, shapes = core.latest_program(index), dict(zip(names, runs[0]["shapes"], strict=True))
     else:
         try:
-            program = native.program(index, dict(known))
+            program = core.program(index, dict(known))
         except ValueError:
             return None  # a shape or a value is missing
         except RuntimeError as error:
             raise ValueError(f"The model cannot run with these shapes. {error}") from None
         shapes = {port.name: port.value.shape for port in program.inputs if not port.noise}
         known |= {port.name: port.value.shape for port in program.outputs}
-    options = native.options()
+    options = core.options()
     try:
         legal = _core.legalise(
             program, OPSETS[options.get("Target") or default_target()], wants_fp16(options)
@@ -62,16 +62,16 @@ def _check_core_ml(
 
 
 def _partitions(
-    native: _core.Session, model_inputs: Collection[str], known: dict[str, tuple[int, ...]]
+    core: _core.Session, model_inputs: Collection[str], known: dict[str, tuple[int, ...]]
 ) -> Iterator[Partition]:
     from onnxruntime_ep_coreml._tools.class_check import check_classes  # it imports NumPy
 
     guessed = dict(known)
-    for index, each in enumerate(native.partitions()):
+    for index, each in enumerate(core.partitions()):
         nodes = tuple(Node(*node) for node in each["nodes"])
         inputs = tuple(Port(**port) for port in each["inputs"])
         # A branch may be invalid for shapes that never reach it, so a body is checked only if it has run.
-        may_check = not each["body_of"] or native.activity(index)["shapes"]
+        may_check = not each["body_of"] or core.activity(index)["shapes"]
         yield Partition(
             index=index,
             nodes=nodes,
@@ -79,8 +79,8 @@ def _partitions(
             outputs=tuple(Port(**port) for port in each["outputs"]),
             body_of=each["body_of"],
             boundary=Boundary(**each["boundary"]) if each["boundary"] else None,
-            core_ml=_check_core_ml(native, index, [p.name for p in inputs], known) if may_check else None,
-            size_classes=check_classes(native, index, nodes, inputs, model_inputs, guessed),
+            core_ml=_check_core_ml(core, index, [p.name for p in inputs], known) if may_check else None,
+            size_classes=check_classes(core, index, nodes, inputs, model_inputs, guessed),
         )
 
 
@@ -99,13 +99,13 @@ def explain(
     Where the data decides a partition's shapes, that needs `feeds`, on which the model is run once.
     """
     session = open_for_inspection(model, options)
-    native = native_session(session)
+    core = core_session(session)
     known = {}
     if feeds is not None:
         session.run(None, dict(feeds))
     elif shapes or dims:
         known = resolve_shapes({v.name: v.shape for v in session.get_inputs()}, shapes or {}, dims or {})
-    partitions = tuple(_partitions(native, [each.name for each in session.get_inputs()], known))
-    refusals = tuple(Refusal(**each) for each in native.refusals())
-    advice = advise(partitions, refusals, native.options())
-    return Explanation(native.options(), partitions, refusals, tuple(advice))
+    partitions = tuple(_partitions(core, [each.name for each in session.get_inputs()], known))
+    refusals = tuple(Refusal(**each) for each in core.refusals())
+    advice = advise(partitions, refusals, core.options())
+    return Explanation(core.options(), partitions, refusals, tuple(advice))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._provider.session import core_session
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -26,26 +26,12 @@ class StepTime:
     seconds: float
 
 
-@dataclass(frozen=True)
-class Profile:
-    """The steps of one run, by partition and then in order."""
-
-    steps: tuple[StepTime, ...]
-
-    @property
-    def seconds(self) -> float:
-        return sum(step.seconds for step in self.steps)
-
-
-def profile(session: onnxruntime.InferenceSession, feeds: Mapping[str, Any], runs: int = 5) -> Profile:
-    """Run the session `runs` times and return the fastest run's steps. Nobody else may be running it."""
-    native = native_session(session)
-    profiles = []
-    for _ in range(max(runs, 1)):
-        native.start_profile()
-        try:
-            session.run(None, dict(feeds))
-        finally:
-            steps = native.finish_profile()
-        profiles.append(Profile(tuple(StepTime(**step) for step in steps)))
-    return min(profiles, key=lambda each: each.seconds)
+def profile(session: onnxruntime.InferenceSession, feeds: Mapping[str, Any]) -> list[StepTime]:
+    """Run the session once and return its steps, by partition and in order. Nobody else may be running it."""
+    core = core_session(session)
+    core.start_profile()
+    try:
+        session.run(None, dict(feeds))
+    finally:
+        steps = core.finish_profile()
+    return [StepTime(**step) for step in steps]

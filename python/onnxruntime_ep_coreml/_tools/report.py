@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml._model.shapes import shape_text
-from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._provider.session import core_session
 from onnxruntime_ep_coreml._results import Refusal, Result, counted, first_few, refusal_lines
 from onnxruntime_ep_coreml.coreml.status import ClassStatus, ProgramStatus, SessionStatus
 
@@ -154,9 +154,9 @@ def _shape_report(shape: dict[str, Any], names: list[str], backend: str) -> Shap
     )
 
 
-def _partition_reports(native: _core.Session) -> Iterator[PartitionReport]:
-    for index, partition in enumerate(native.partitions()):
-        activity = native.activity(index)
+def _partition_reports(core: _core.Session) -> Iterator[PartitionReport]:
+    for index, partition in enumerate(core.partitions()):
+        activity = core.activity(index)
         names = [each["name"] for each in partition["inputs"]]
         classes = map(ClassStatus.from_dict, json.loads(activity["classes"] or "[]"))
         yield PartitionReport(
@@ -164,7 +164,7 @@ def _partition_reports(native: _core.Session) -> Iterator[PartitionReport]:
             node_count=len(partition["nodes"]),
             body_of=partition["body_of"],
             counts=Counts(**activity["counts"]),
-            shapes=tuple(_shape_report(shape, names, native.backend()) for shape in activity["shapes"]),
+            shapes=tuple(_shape_report(shape, names, core.backend()) for shape in activity["shapes"]),
             evicted_shapes=activity["evicted_shapes"],
             size_classes=tuple(sorted(classes, key=lambda each: each.flops)),
         )
@@ -175,21 +175,21 @@ def report(session: onnxruntime.InferenceSession) -> Report:
 
     Raises ValueError if the session does not use the provider.
     """
-    return native_report(native_session(session))
+    return core_report(core_session(session))
 
 
-def native_report(native: _core.Session) -> Report:
-    partitions = tuple(_partition_reports(native))
-    status = SessionStatus(**json.loads(text)) if (text := native.status()) else None
+def core_report(core: _core.Session) -> Report:
+    partitions = tuple(_partition_reports(core))
+    status = SessionStatus(**json.loads(text)) if (text := core.status()) else None
     runs = sum(partition.counts.runs for partition in partitions)
     return Report(
-        backend=native.backend(),
+        backend=core.backend(),
         instruction_set=_core.instruction_set(),
-        options=native.options(),
-        ignored_options=status.ignored_options if status else native.ignored_on_cpu(),
-        warnings=(*native.warnings(), *(status.warnings if status else ())),
+        options=core.options(),
+        ignored_options=status.ignored_options if status else core.ignored_on_cpu(),
+        warnings=(*core.warnings(), *(status.warnings if status else ())),
         core_ml=status,
         core_ml_share=sum(partition.counts.accelerated_runs for partition in partitions) / max(runs, 1),
         partitions=partitions,
-        refusals=tuple(Refusal(**each) for each in native.refusals()),
+        refusals=tuple(Refusal(**each) for each in core.refusals()),
     )

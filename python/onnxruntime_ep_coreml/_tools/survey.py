@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml._model.ranges import Point, Ranges
 from onnxruntime_ep_coreml._model.shapes import resolve_shapes
-from onnxruntime_ep_coreml._provider.session import Model, native_session, open_for_inspection
+from onnxruntime_ep_coreml._provider.session import Model, core_session, open_for_inspection
 
 
 def signature_of_run(
-    native: _core.Session, index: int, names: Sequence[str], run: Mapping[str, Any]
+    core: _core.Session, index: int, names: Sequence[str], run: Mapping[str, Any]
 ) -> _core.Signature:
     """`run` is one of the shapes in the partition's activity. Raises ValueError if that lacks some values."""
     shapes = dict(zip(names, run["shapes"], strict=True))
@@ -22,7 +22,7 @@ def signature_of_run(
     for name, each in values.items():
         if len(each) != np.prod(shapes[name]):
             raise ValueError(f"The many values of {name} decide a shape.")
-    return native.signature(
+    return core.signature(
         index, shapes, {name: np.reshape(each, shapes[name]) for name, each in values.items()}
     )
 
@@ -39,10 +39,10 @@ class Case:
 class Survey:
     def __init__(self, model: Model, options: Mapping[str, str]) -> None:
         self._session = open_for_inspection(model, options)
-        self._native = native_session(self._session)
+        self._core_session = core_session(self._session)
         self._inputs = {each.name: each for each in self._session.get_inputs()}
         self._runs: dict[str, int] = {}  # so far, by partition and sizes
-        self.partitions = self._native.partitions()
+        self.partitions = self._core_session.partitions()
         self.declared = {name: each.shape for name, each in self._inputs.items()}
 
     def cases(self, ranges: Ranges, example: Mapping[str, Any]) -> list[Case]:
@@ -55,7 +55,9 @@ class Survey:
 
     def nodes_sized_by_data(self) -> list[str]:
         boundaries = (each["boundary"] for each in self.partitions if each["boundary"])
-        left = (each["node"] for each in self._native.refusals() if "depends on the data" in each["reason"])
+        left = (
+            each["node"] for each in self._core_session.refusals() if "depends on the data" in each["reason"]
+        )
         return [*(each["node"] for each in boundaries if each["data_decides_shape"]), *left]
 
     def feeds(self, case: Case) -> dict[str, Any]:
@@ -69,7 +71,8 @@ class Survey:
             values = {name: self._array(case, name) for name in deciding & case.shapes.keys()}
             try:
                 return [
-                    (i, self._native.signature(i, case.shapes, values)) for i in range(len(self.partitions))
+                    (i, self._core_session.signature(i, case.shapes, values))
+                    for i in range(len(self.partitions))
                 ]
             except ValueError:  # a partition reads what the model computes
                 pass
@@ -77,10 +80,10 @@ class Survey:
         found = []
         for index, partition in enumerate(self.partitions):
             names = [port["name"] for port in partition["inputs"]]
-            for run in self._native.activity(index)["shapes"]:
+            for run in self._core_session.activity(index)["shapes"]:
                 key, runs = repr((index, run["shapes"], run["values"])), run["counts"]["runs"]
                 if self._runs.get(key) != runs:
-                    found.append((index, signature_of_run(self._native, index, names, run)))
+                    found.append((index, signature_of_run(self._core_session, index, names, run)))
                 self._runs[key] = runs
         return found
 

@@ -13,7 +13,7 @@ import onnxruntime
 
 from onnxruntime_ep_coreml._core import Program, Session, Value
 from onnxruntime_ep_coreml._model.shapes import Shapes, check_known, resolve_shapes
-from onnxruntime_ep_coreml._provider.session import Model, native_session, open_for_inspection
+from onnxruntime_ep_coreml._provider.session import Model, core_session, open_for_inspection
 from onnxruntime_ep_coreml._results import counted, first_few, printable
 from onnxruntime_ep_coreml.coreml.package.building import ProgramBuilder
 from onnxruntime_ep_coreml.coreml.package.tensors import Array, Shape, dtype_of
@@ -30,8 +30,8 @@ class WholeModel:
 
     def __init__(self, model: Model, values: Mapping[str, Any]) -> None:
         self._session = _open(model)
-        self._native = native_session(self._session)
-        _check_whole(self._native)
+        self._core_session = core_session(self._session)
+        _check_whole(self._core_session)
         declared = {each.name: each for each in self._session.get_inputs()}
         self._outputs = [each.name for each in self._session.get_outputs()]
         self.edge_names = [*declared, *self._outputs]
@@ -44,7 +44,7 @@ class WholeModel:
         self._dtypes = {name: _NUMPY_TYPES[each.type] for name, each in declared.items()}
         self._values = {name: np.asarray(value, self._dtypes[name]) for name, value in values.items()}
         self._declared = {name: each.shape for name, each in declared.items()}
-        self._partition = next(iter(self._native.partitions()), None)
+        self._partition = next(iter(self._core_session.partitions()), None)
         for each in self._partition["inputs"] if self._partition else ():
             if each["decides_shape"] and each["name"] not in values:
                 raise ValueError(
@@ -65,7 +65,7 @@ class WholeModel:
             values[name] = b.input(name, dtype_of(np.empty(0, self._dtypes[name])), shape)
         if self._partition:
             all_shapes = {name: value.shape for name, value in values.items()}
-            inner = self._native.program(0, dict(all_shapes), self._values)
+            inner = self._core_session.program(0, dict(all_shapes), self._values)
             results = b.inline(inner, [values[port.name] for port in inner.inputs if not port.noise])
             values.update(zip((each["name"] for each in self._partition["outputs"]), results, strict=True))
         if folded := [name for name in self._outputs if name not in values]:
@@ -98,13 +98,11 @@ def _open(model: Model) -> onnxruntime.InferenceSession:
     return open_for_inspection(frozen, {"Backend": "CPU"})
 
 
-def _check_whole(native: Session) -> None:
-    refusals = [each for each in native.refusals() if not each["body_of"]]
+def _check_whole(core: Session) -> None:
+    refusals = [each for each in core.refusals() if not each["body_of"]]
     # A piece is too trivial to take only because of what surrounds it.
     obstacles = [each for each in refusals if each["cause"] != "trivial"] or refusals
-    boundaries = [
-        each["boundary"] for each in native.partitions() if each["boundary"] and not each["body_of"]
-    ]
+    boundaries = [each["boundary"] for each in core.partitions() if each["boundary"] and not each["body_of"]]
     obstacles += [each for each in boundaries if each["data_decides_shape"] or not refusals]
     if not obstacles:
         return

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from onnxruntime_ep_coreml._provider.prefer import Rule, enforce
 from onnxruntime_ep_coreml._provider.registration import register
-from onnxruntime_ep_coreml._provider.session import native_session
-from onnxruntime_ep_coreml._tools.report import native_report
+from onnxruntime_ep_coreml._provider.session import core_session
+from onnxruntime_ep_coreml._tools.report import core_report
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -33,7 +33,7 @@ class _Record:
     """It outlives its session just long enough to save the last report."""
 
     def __init__(self, session: InferenceSession, model: object, folder: Path) -> None:
-        self._native = native_session(session)
+        self._core_session = core_session(session)
         self._model = "a model in memory" if isinstance(model, bytes) else str(model)
         self._folder = folder
         self._name = f"{time.time_ns()}-{id(self)}"
@@ -56,7 +56,7 @@ class _Record:
             self._save(final=True)
 
     def _save(self, *, final: bool) -> None:
-        result = native_report(self._native)
+        result = core_report(self._core_session)
         fields = {"process": self._process, "model": self._model, "final": final}
         path = self._folder / f"{self._name}-{self._process}.json"
         draft = path.with_suffix(f".{threading.get_ident()}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxruntime_ep_coreml._provider.registration import get_ep_name
-from onnxruntime_ep_coreml._provider.session import native_session
+from onnxruntime_ep_coreml._provider.session import core_session
 from onnxruntime_ep_coreml._tools.profile import StepTime, profile
 from onnxruntime_ep_coreml._tools.report import report
 from onnxruntime_ep_coreml.cli.inputs.workload import Workload, open_session, session_settings
@@ -78,7 +78,7 @@ def _with_own_time(events: list[dict[str, Any]]) -> Iterator[tuple[dict[str, Any
         yield event, max(own, 0)
 
 
-def _calls_by_partition(steps: tuple[StepTime, ...]) -> dict[int, deque[list[StepTime]]]:
+def _calls_by_partition(steps: list[StepTime]) -> dict[int, deque[list[StepTime]]]:
     """A partition in a loop runs many times, and its clock starts again each time."""
     calls: defaultdict[int, deque[list[StepTime]]] = defaultdict(deque)
     for step in steps:
@@ -89,7 +89,7 @@ def _calls_by_partition(steps: tuple[StepTime, ...]) -> dict[int, deque[list[Ste
     return calls
 
 
-def _spans_of(events: list[dict[str, Any]], began: int, steps: tuple[StepTime, ...]) -> Iterator[Span]:
+def _spans_of(events: list[dict[str, Any]], began: int, steps: list[StepTime]) -> Iterator[Span]:
     calls = _calls_by_partition(steps)
     for event, own in _with_own_time(events):
         start, op_type = (event["ts"] - began) * _MICROSECOND, event["args"]["op_name"]
@@ -114,13 +114,13 @@ def time_nodes(workload: Workload, options: Mapping[str, str], threads: int, run
         settings = session_settings(threads)
         settings.enable_profiling, settings.profile_file_prefix = True, str(Path(folder, "profile"))
         session = open_session(workload.model.path, options, settings)
-        profiles = [profile(session, workload.feeds, 1) for _ in range(runs + 1)]
+        profiles = [profile(session, workload.feeds) for _ in range(runs + 1)]
         events = json.loads(Path(session.end_profiling()).read_text("utf-8", "replace"), strict=False)
     ends = [i for i, event in enumerate(events) if event["name"] == "model_run"]
     timed = []
     for (before, end), steps in zip(pairwise(ends), profiles[1:], strict=False):
         kernels = [event for event in events[before:end] if event["cat"] == "Node"]
-        timed.append(list(_spans_of(kernels, events[end]["ts"], steps.steps)))
+        timed.append(list(_spans_of(kernels, events[end]["ts"], steps)))
     if not timed:
         raise RuntimeError("The model runs more nodes than ONNX Runtime's profiler can record.")
     fastest = min(timed, key=lambda spans: sum(span.own_seconds for span in spans))
@@ -138,7 +138,7 @@ def plan_nodes(workload: Workload, options: Mapping[str, str], threads: int, run
     for _ in range(runs + 1):
         workload.run(session)
     spans, start = [], 0.0
-    for partition, own in zip(report(session).partitions, native_session(session).partitions(), strict=True):
+    for partition, own in zip(report(session).partitions, core_session(session).partitions(), strict=True):
         op_types = dict(own["nodes"])
         for shape in partition.shapes:
             plan = shape.program.compute_plan if shape.program else None

@@ -26,7 +26,7 @@ from onnxruntime_ep_coreml.coreml.cache import storage
 
 FORMAT_VERSION = 1
 KEY_LENGTH = 32
-MAX_NOTES = 2048
+MAX_HISTORY = 2048
 WEIGHT_FILE = "weight.bin"
 # A shared weight file grows, so its checksums cover only the bytes of the time, less the leading blob count.
 BLOB_COUNT_BYTES = 4
@@ -172,8 +172,8 @@ class Cache:
         self._root = self.directory / _FOLDER
         self._programs = self._root / "programs"
         self._weights = self._root / "weights"
-        self._notes = self._root / "notes.rec"
-        self.read_only: Cache | None = None  # whose entries and notes serve where this one has none
+        self._history = self._root / "notes.rec"
+        self.read_only: Cache | None = None  # whose entries and history serve where this one has none
 
     @classmethod
     def temporary(cls) -> Cache:
@@ -212,19 +212,19 @@ class Cache:
     def weights_folder(self, key: str) -> Path:
         return self._weights / key
 
-    def notes(self) -> dict[str, dict[str, Any]]:
+    def history(self) -> dict[str, dict[str, Any]]:
         """What is known of recent programs, whether or not they have an entry: heat, verdict, failure."""
-        return (self.read_only.notes() if self.read_only else {}) | storage.read_record(self._notes)
+        return (self.read_only.history() if self.read_only else {}) | storage.read_record(self._history)
 
-    def add_notes(self, changes: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """Returns all notes. There is no lock: notes lost when two writers meet are found out again."""
-        notes = self.notes()
+    def update_history(self, changes: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """Returns all of it. There is no lock: what is lost when two writers meet is found out again."""
+        history = self.history()
         for key, change in changes.items():
-            notes[key] = notes.pop(key, {}) | change
-        notes = dict(list(notes.items())[-MAX_NOTES:])
+            history[key] = history.pop(key, {}) | change
+        history = dict(list(history.items())[-MAX_HISTORY:])
         with suppress(OSError):
-            storage.write_record(self._notes, notes)
-        return notes
+            storage.write_record(self._history, history)
+        return history
 
     def entries(self) -> list[Listing]:
         """The finished entries, least recently used first."""
@@ -246,7 +246,7 @@ class Cache:
         """Removes all that no session has loaded, and returns the bytes freed."""
         before = self.size()
         with suppress(OSError):
-            self._notes.unlink()
+            self._history.unlink()
         self.tidy(0)
         return before - self.size()
 

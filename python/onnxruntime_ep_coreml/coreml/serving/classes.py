@@ -65,7 +65,7 @@ class Route:
 class _Stream:
     """The runs whose sizes have the same labels: as a rule, all of a partition's."""
 
-    note_key: str
+    history_key: str
     traffic: Traffic
     chooser: Chooser
     varies: bool
@@ -105,7 +105,7 @@ class Classes:
                 news = stream.varies = len(stream.shapes) > (1 if self._ladders else FEW_SHAPES)
         if news and stream.varies:
             self.generation += 1
-            self._context.remember(stream.note_key, points=stream.traffic.points)
+            self._context.remember(stream.history_key, points=stream.traffic.points)
 
     def route(self, signature: _core.Signature) -> Route | None:
         """None if this shape has no class. Raises RefusedError."""
@@ -161,7 +161,7 @@ class Classes:
         labels = Label.of(signature)
         if labels not in self._streams and len(self._streams) < _MAX_STREAMS:
             key = "sizes-" + hashlib.sha256(repr(labels).encode() + signature.nodes()).hexdigest()[:32]
-            points = self._context.note_of(key).get("points", [])
+            points = self._context.history_of(key).get("points", [])
             self._streams[labels] = _Stream(
                 key, Traffic(points), Chooser(labels, self._ladders), bool(points)
             )

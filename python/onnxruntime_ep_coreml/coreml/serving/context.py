@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxruntime_ep_coreml import _core
-from onnxruntime_ep_coreml.coreml.cache.folder import KEY_LENGTH, MAX_NOTES, Cache
+from onnxruntime_ep_coreml.coreml.cache.folder import KEY_LENGTH, MAX_HISTORY, Cache
 from onnxruntime_ep_coreml.coreml.package import layout
 from onnxruntime_ep_coreml.coreml.process.forks import is_forked
 from onnxruntime_ep_coreml.coreml.process.scheduler import scheduler
@@ -47,7 +47,7 @@ class Context:
         self._over_bound = False
         self._unwritable = ""  # why the cache is a temporary one
         self.cache = self._open_cache(options.get("ModelCacheDirectory"))
-        self._notes = self.cache.notes()
+        self._history = self.cache.history()
         self._changes: dict[str, dict[str, Any]] = {}
         self._salt = repr(
             (layout.FORMAT_VERSION, _library_digest(), settings.simulated, settings.system)
@@ -72,7 +72,7 @@ class Context:
             cache.read_only = chosen
         return cache
 
-    def note_compile(self) -> None:
+    def warn_if_unwritable(self) -> None:
         """A read-only folder is no trouble until it lacks a program."""
         if self._unwritable:
             self.warn_once(
@@ -96,7 +96,7 @@ class Context:
         return json.dumps(asdict(status))
 
     def close(self) -> None:
-        self.save_notes()
+        self.save_history()
         if self._over_bound:
             self.tidy_cache()
 
@@ -106,23 +106,23 @@ class Context:
     def tidy_cache(self) -> None:
         self._over_bound = not self.cache.tidy(self._max_bytes)
 
-    def note_of(self, key: str) -> dict[str, Any]:
-        return self._notes.get(key, {}) | self._changes.get(key, {})
+    def history_of(self, key: str) -> dict[str, Any]:
+        return self._history.get(key, {}) | self._changes.get(key, {})
 
-    def add_note(self, key: str, **fields: Any) -> None:
-        """Cheap enough for every run: notes reach the disk when the session ends, or by save_notes."""
+    def add_history(self, key: str, **fields: Any) -> None:
+        """Cheap enough for every run: it reaches the disk when the session ends, or by save_history."""
         self._changes.setdefault(key, {}).update(fields)
-        if len(self._changes) > MAX_NOTES:
-            self.save_notes()
+        if len(self._changes) > MAX_HISTORY:
+            self.save_history()
 
     def remember(self, key: str, **fields: Any) -> None:
-        self.add_note(key, **fields)
-        self.save_notes()
+        self.add_history(key, **fields)
+        self.save_history()
 
-    def save_notes(self) -> None:
+    def save_history(self) -> None:
         changes, self._changes = self._changes, {}
         if changes and not self.is_forked():
-            self._notes = self.cache.add_notes(changes.copy())
+            self._history = self.cache.update_history(changes.copy())
 
     def warn_once(self, message: str) -> None:
         """The warning waits for raise_warnings, so that it comes on a caller's thread and under no lock."""
@@ -143,6 +143,6 @@ class Context:
 
 
 @atexit.register
-def _save_all_notes() -> None:
+def _save_all_history() -> None:
     for session in list(_sessions):
-        session.save_notes()
+        session.save_history()

@@ -29,7 +29,7 @@ class Loaded:
     predictor: Predictor
     package: str
     description: str
-    family: str  # names the weight file
+    weights_key: str  # names the weight file
     cached: bool
     bytes: int  # an estimate of the memory that it takes
     compute_plan: ComputePlan | None
@@ -46,7 +46,7 @@ class Loader:
     def folded(self) -> bool:
         return not self._program.outputs
 
-    def load(self, family: str | None, *, build: bool) -> Loaded | None:
+    def load(self, weights_key: str | None, *, build: bool) -> Loaded | None:
         """Builds the entry if it is missing or damaged; or, without `build`, gives None."""
         if (entry := self._cache.read_only_entry(self._key)) and (loaded := self._reuse(entry)):
             return loaded
@@ -58,7 +58,7 @@ class Loader:
             entry.empty()
             if not build:
                 return None
-            loaded = self._open(entry, self._build(entry, family), cached=False)
+            loaded = self._open(entry, self._build(entry, weights_key), cached=False)
             entry.mark_used()
             return loaded
 
@@ -71,13 +71,15 @@ class Loader:
         except Exception:  # the checksums miss what the system keeps beside the entry
             return None
 
-    def _build(self, entry: Entry, family: str | None) -> dict[str, Any]:
+    def _build(self, entry: Entry, weights_key: str | None) -> dict[str, Any]:
         settings = self._settings
         try:
-            family, size = write_shared(self._cache, entry.package, self._program, settings.opset, family)
+            weights_key, size = write_shared(
+                self._cache, entry.package, self._program, settings.opset, weights_key
+            )
             if not settings.simulated:
                 compiler.compile_entry(entry, settings.load)
-            record = {"family": family, "weight_bytes": size, "description": self._description()}
+            record = {"family": weights_key, "weight_bytes": size, "description": self._description()}
             entry.finish(record)
         except BaseException as error:
             entry.empty()

@@ -58,7 +58,7 @@ class Policy:
         self.usual_bytes = 0  # of the program that was loaded last
         self._context, self._residents = context, residents
         self._mode = context.settings.compile_mode
-        self._family: str | None = None  # names the weight file that the packages share
+        self._weights_key: str | None = None  # names the weight file that the packages share
         self._misses = 0  # of programs that were wanted
         self._idle_misses = 0  # of exact programs whose shapes have a class
 
@@ -91,7 +91,7 @@ class Policy:
         """Call after a run that the program could have served."""
         program.heat += seconds
         if program.key and program.state != "loaded":
-            self._context.add_note(program.key, heat=program.heat)
+            self._context.add_history(program.key, heat=program.heat)
         if program.state == "cold" and self._is_hot(program):
             self._start_unless_busy(program, build)
 
@@ -127,9 +127,9 @@ class Policy:
             program.unload("folded", "")
         elif not program.key:
             program.recall(source)
-            note = self._context.note_of(program.key)
-            if 0 <= time.time() - note.get("failed_at", 0) < _RETRY_SECONDS and self._mode != "Blocking":
-                program.give_up("failed", note["failure"])
+            past = self._context.history_of(program.key)
+            if 0 <= time.time() - past.get("failed_at", 0) < _RETRY_SECONDS and self._mode != "Blocking":
+                program.give_up("failed", past["failure"])
         if program.state != "cold":
             return None
         if block:
@@ -148,7 +148,7 @@ class Policy:
         return program.predictor
 
     def _load(self, program: Program, source: _core.Source, *, build: bool) -> Predictor | None:
-        self._family = program.load(source, self._family, build=build) or self._family
+        self._weights_key = program.load(source, self._weights_key, build=build) or self._weights_key
         predictor, program.last_used = program.predictor, next(_clock)
         self._residents.owners[program] = self
         self.usual_bytes = program.bytes or self.usual_bytes

@@ -77,7 +77,7 @@ class Program:
     def recall(self, source: _core.Source) -> None:
         """Takes up what earlier sessions learnt about this program."""
         self.key, self.op_count = self._context.key_of(source), source.op_count
-        self.heat += self._context.note_of(self.key).get("heat", 0.0)
+        self.heat += self._context.history_of(self.key).get("heat", 0.0)
         if cause := self.verification.recall(self.key):
             self.give_up("rejected", cause)
 
@@ -96,11 +96,11 @@ class Program:
             self._job = None
             self.give_up("failed", f"compiling failed: {error}")
 
-    def load(self, source: _core.Source, family: str | None, *, build: bool) -> str | None:
+    def load(self, source: _core.Source, weights_key: str | None, *, build: bool) -> str | None:
         """Returns the name of its weight file, if it loaded. Without `build` it must be in the cache."""
         start = time.perf_counter()
         try:
-            return self._load(source, family, start, build=build)
+            return self._load(source, weights_key, start, build=build)
         except Exception as error:  # whatever went wrong, the CPU back end can serve
             cause = f"compiling failed: {calls.describe(error)}"
             self._details = replace(self._details, compile_seconds=time.perf_counter() - start)
@@ -111,17 +111,19 @@ class Program:
         finally:
             self._context.tidy_cache()
 
-    def _load(self, source: _core.Source, family: str | None, start: float, *, build: bool) -> str | None:
+    def _load(
+        self, source: _core.Source, weights_key: str | None, start: float, *, build: bool
+    ) -> str | None:
         context = self._context
         loader = _import_loader()(source, self.key, context.settings, context.cache)
         if loader.folded:
             self.unload("folded", "")
             return None
-        loaded = loader.load(family, build=build)
+        loaded = loader.load(weights_key, build=build)
         if loaded is None:
             return None
         if not loaded.cached:
-            context.note_compile()
+            context.warn_if_unwritable()
         self._details = replace(
             self._details,
             compile_seconds=time.perf_counter() - start,
@@ -136,11 +138,11 @@ class Program:
             )
         self.bytes = loaded.bytes
         self.predictor, self.state = loaded.predictor, "loaded"
-        if context.note_of(self.key).keys() & {"heat", "failed_at"}:
+        if context.history_of(self.key).keys() & {"heat", "failed_at"}:
             context.remember(self.key, heat=0.0, failed_at=0)
         if self._closed:
             self.unload()
-        return loaded.family
+        return loaded.weights_key
 
     def unload(self, state: State = "cold", cause: str = _COLD) -> None:
         self.cause, self.state, self.predictor, self.heat = cause, state, None, 0.0

@@ -24,11 +24,11 @@ class Verification:
         return self._trusted and (padded <= self._padded or not self._context.settings.verify)
 
     def recall(self, key: str) -> str | None:
-        self._key, note = key, self._context.note_of(key)
-        if self._trusted or "verdict" not in note:
+        self._key, past = key, self._context.history_of(key)
+        if self._trusted or "verdict" not in past:
             return None
-        self._padded = frozenset(note.get("padded", ()))
-        return self._accept(note["verdict"], note["error"], final=True)
+        self._padded = frozenset(past.get("padded", ()))
+        return self._accept(past["verdict"], past["error"], final=True)
 
     def check(
         self, staging: _core.Staging, call: _core.Call, padded: frozenset[int], *, suspect: bool
