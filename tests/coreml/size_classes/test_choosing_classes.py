@@ -154,3 +154,16 @@ def test_too_many_independent_sizes_have_no_class(empty_cache):
         assert_close(session.run(None, feed)[0], np.concatenate(list(feed.values())))
     latest = coreml.report(session).partitions[0].shapes[0]
     assert latest.program.not_padded == "more than 8 sizes vary independently"
+
+
+def test_layers_that_round_in_different_ways_share_one_program(empty_cache):
+    # Both means are over 6 elements at 192, and over equally many at most sizes of its class, but not at all.
+    model = make_model(
+        """(float[1,1,n] x) => (y) {
+        eighth = MaxPool<kernel_shape = [1], strides = [8]>(x)
+        sixteenth = MaxPool<kernel_shape = [1], strides = [16]>(x)
+        a = MaxPool<kernel_shape = [4], strides = [4]>(eighth)
+        b = MaxPool<kernel_shape = [2], strides = [2]>(sixteenth)
+        p = ReduceMean(a) q = ReduceMean(b) y = Add(p, q) }"""
+    )
+    assert classes_after(model, shaped(*[(1, 1, n) for n in range(129, 193, 3)])) == [(1, 1, 192)]

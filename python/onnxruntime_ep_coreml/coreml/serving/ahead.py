@@ -37,7 +37,7 @@ class Ahead:
         self._compiled: dict[str, Compiled] = {}
 
     def expect(self, signature: _core.Signature) -> None:
-        """Call for all sizes first. They decide the classes, and the cache's history tell later sessions."""
+        """Call for all sizes first. They decide the classes, and the cache's history tells later sessions."""
         self._classes.observe(signature)
 
     def compile(self, signature: _core.Signature) -> Compiled:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from onnxruntime_ep_coreml.coreml.size_classes.traffic import Sizes, Variables, 
 
 # A model may need a multiple of its patch or window. This many sizes above a step are tried for one.
 _MAX_MULTIPLE = 32
+_SCATTERED_PROBES = 8
 _MAX_KEPT = 64  # classes; each holds its largest program, with that one's masks and tables
 
 
@@ -118,7 +120,8 @@ def _probes(ranges: Mapping[int, range], tops: Mapping[int, int]) -> list[dict[i
     """Sizes that between them need every mask of the class.
 
     The step below is as round as the class's own, so it suits models that need a multiple. One more than it
-    stays odd through every halving, and one less than the top is odd once.
+    stays odd through every halving, and one less than the top is odd once. Scattered sizes tell apart the
+    masks of layers that round in different ways.
     """
     below = {index: max(span[0] - 1, 2) for index, span in ranges.items()}
     probes = [
@@ -127,6 +130,9 @@ def _probes(ranges: Mapping[int, range], tops: Mapping[int, int]) -> list[dict[i
         {index: span[0] for index, span in ranges.items()},
         {index: max(top - 1, 2) for index, top in tops.items()},
     ]
+    scatter = random.Random(0).random  # the one method whose numbers are the same in every Python
+    for _ in range(_SCATTERED_PROBES):
+        probes.append({index: span[int(scatter() * len(span))] for index, span in ranges.items()})
     return [probe for i, probe in enumerate(probes) if probe not in probes[:i]]
 
 
