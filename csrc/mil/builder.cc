@@ -243,8 +243,9 @@ Value Builder::floats(const Shape& shape, std::span<const float> values) {
 Value Builder::generated(const Type& type, Key key, Constant::Recipe fill) {
   check_size(type);
   key.add(type);
-  const ConstantRef known = context().constants.find(key);
-  return constant(type, known ? known : context().constants.defer(key, type.bytes(), std::move(fill)));
+  ConstantRef table = context().constants.find(key);
+  if (!table) table = context().constants.defer(key, type.bytes(), std::move(fill));
+  return constant(type, table);
 }
 
 Values Builder::add(const Arguments& arguments) {

@@ -19,9 +19,9 @@ struct GraphValue {
   int onnx_type = 0;  // 0 if unknown, and for sequences, maps and optionals
   std::optional<mil::Shape>
       shape;  // as declared, so perhaps stale; -1 is unknown; absent for an unknown rank
-  std::vector<std::string> size_names;  // by axis; empty where the model gives none
   bool is_constant = false;
   mil::ConstantRef data;  // of a constant; the capability check has it only up to Constant::kSmall bytes
+  std::vector<std::string> size_names;  // by axis; empty where the model gives none
 };
 
 struct TensorAttribute {

@@ -96,15 +96,15 @@ def test_a_size_that_is_left_out_is_asked_for(cli, decoder):
 
 def test_a_class_with_two_programs_gets_both(save, empty_cache):
     model = save(
-        '(float[n] x) => (y) { e = Exp(x)  y = Resize<mode = "linear">(e, , , twelve) }',
-        initializers={"twelve": np.array([12])},
+        '(float[2,n] x) => (y) { e = Exp(x)  y = Resize<mode = "linear">(e, , , twelve) }',
+        initializers={"twelve": np.array([2, 12])},
     )
     programs = coreml.precompile(model, dims={"n": range(9, 17)}, backend="Simulator")
     assert [each.sizes["n"] for each in programs] == [
         (9, 10, 11, 13, 14, 15, 16),
         (12,),
     ]  # 12 needs no resizing
-    assert_cache_is_exactly_for(model, ({"x": normal(n)} for n in range(9, 17)), empty_cache)
+    assert_cache_is_exactly_for(model, ({"x": normal(2, n)} for n in range(9, 17)), empty_cache)
 
 
 def test_a_partition_after_onnx_runtime_gets_its_classes(save, empty_cache):

@@ -20,7 +20,7 @@ class Cancellation {
 
   void check() const {
     // The words are ONNX Runtime's own, which callers match.
-    if (terminate_ && __atomic_load_n(terminate_, __ATOMIC_RELAXED))
+    if (terminate_ != nullptr && __atomic_load_n(terminate_, __ATOMIC_RELAXED))
       mil::fail("Exiting due to terminate flag being set to true.");
     if (interrupted_.load(std::memory_order_relaxed)) mil::fail("The run was interrupted by a signal.");
   }

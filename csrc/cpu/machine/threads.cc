@@ -69,7 +69,8 @@ class Team {
     const int place = ++helpers_;
     for (uint64_t job = 0, done = 0;; done = job) {
       wait_until([&] {
-        if ((job = job_) != done && job % 2 == 1) return true;
+        job = job_;
+        if (job != done && job % 2 == 1) return true;
         cancellation.poll();
         return false;
       });
