@@ -88,10 +88,16 @@ def measure(stream: Stream, seconds: float, runs: int) -> Outcome:
         fresh, errors, mismatches = play(session, stream.feeds(Random(1))), [], []
         for _ in range(runs):
             feed, outputs = next(fresh)
+            wanted = reference(feed)
             try:
-                errors.append(model.compare(outputs, reference(feed)))
+                model.compare(outputs, wanted)
             except AssertionError as error:
                 mismatches.append(f"At {[array.shape for array in feed.values()][:4]}: {error}")
+            errors += [
+                model.error(*pair)
+                for pair in zip(outputs, wanted, strict=True)
+                if pair[0].shape == pair[1].shape
+            ]
         coreml.wait_for_compiles(session)
         result = coreml.report(session)
         ran, served, flops, padding = totals(result) - before
@@ -114,7 +120,8 @@ def section(outcomes: Sequence[Outcome], seconds: float) -> str:
             str(each.packages),
             str(each.class_packages),
             f"{each.padding:.0%}",
-            f"{len(each.mismatches)} runs differ" if each.mismatches else f"{each.error:.0e}",
+            f"{each.error:.0e}"
+            + (f"; {len(each.mismatches)} runs over tolerance" if each.mismatches else ""),
         ]
         for each in outcomes
     ]
