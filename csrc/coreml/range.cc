@@ -1,6 +1,7 @@
 #include "coreml/range.h"
 
 #include <cfloat>
+#include <cfloat>
 #include <cmath>
 
 #include "mil/ops/convolution.h"
