@@ -1,8 +1,8 @@
 #include "coreml/range.h"
 
 #include <cfloat>
-#include <cfloat>
 #include <cmath>
+#include <limits>
 
 #include "mil/ops/convolution.h"
 #include "mil/ops/linear.h"
@@ -105,7 +105,7 @@ Range value_range(Value value, int depth) {
 Range limits_of(DType dtype) {
   if (dtype == DType::boolean) return {0, 1};
   if (dtype == DType::fp16) return {-kLargestHalf, kLargestHalf};
-  if (dtype == DType::fp32) return {-FLT_MAX, FLT_MAX};
+  if (dtype == DType::fp32) return {-std::numeric_limits<float>::max(), std::numeric_limits<float>::max()};
   const double count = std::ldexp(1, mil::bits_of(dtype));
   return mil::name_of(dtype).starts_with('u') ? Range{0, count - 1} : Range{-count / 2, count / 2 - 1};
 }
