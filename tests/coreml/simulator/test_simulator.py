@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from harness import make_model
+from harness.float64 import run_in_float64
 from harness.quantized import normal
 from onnxruntime_ep_coreml.coreml.package import layout
 from onnxruntime_ep_coreml.coreml.package.building import ProgramBuilder
@@ -116,10 +118,12 @@ def test_an_unknown_function_lists_the_known_ones(path):
         Simulator(path, "other")
 
 
-def test_a_convolution_gets_none_of_winograd_s_rounding(check, monkeypatch):
+def test_a_convolution_rounds_less_than_on_the_cpu_back_end(check):
     model, weight = "(float[1,64,300] x) => (y) { y = Conv<pads = [2, 2]>(x, w) }", normal(64, 64, 5) / 18
-    (simulated,) = check(model, initializers={"w": weight}, backends=["Simulator"])
-    (fast,) = check(model, initializers={"w": weight}, backends=["CPU"])
-    monkeypatch.setenv("ORT_COREML_DISABLE_PASSES", "winograd")
-    (direct,) = check(model, initializers={"w": weight}, backends=["CPU"])
-    assert np.array_equal(simulated, direct) and not np.array_equal(fast, direct)
+    feeds = {"x": normal(1, 64, 300)}
+    (truth,) = run_in_float64(make_model(model, initializers={"w": weight}), feeds)
+    simulated, on_cpu = (
+        np.std(check(model, feeds, initializers={"w": weight}, backends=[backend])[0] - truth)
+        for backend in ("Simulator", "CPU")
+    )
+    assert simulated < 0.7 * on_cpu

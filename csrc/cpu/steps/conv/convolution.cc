@@ -9,6 +9,9 @@ namespace {
 
 // With fewer channels, the taps of one kernel line are read as one run, as a run costs a few cycles to start.
 constexpr int64_t kShortRun = 32;
+// A sum runs tap by tap, and taps often cancel each other, so its partial sums round more than a matrix
+// product's. Shorter slices make up for that. The Simulator trades more speed for it.
+constexpr int64_t kWindowSlice = 256, kExactSlice = 32;
 
 class IndirectConvolution final : public Engine {
  public:
@@ -24,7 +27,10 @@ class IndirectConvolution final : public Engine {
         span_(groups_ == 1 && w_.width.dilation == 1 && inputs_ < kShortRun ? w_.width.kernel : 1),
         runs_(w_.taps() / span_),
         fold_(fold_for(k_ / runs_, n_)),
-        pointwise_(w_.depth.is_identity() && w_.height.is_identity() && w_.width.is_identity()) {
+        pointwise_(w_.depth.is_identity() && w_.height.is_identity() && w_.width.is_identity()),
+        slice_depth_(p.params.sums_directly ? kExactSlice
+                     : pointwise_           ? kSliceDepth
+                                            : kWindowSlice) {
     pack_if_constant(p, layout());
   }
 
@@ -56,7 +62,8 @@ class IndirectConvolution final : public Engine {
               .a_stride = inputs_,
               .c_stride = outputs_,
               .fold = fold_,
-              .streamed = true};
+              .streamed = true,
+              .slice_depth = slice_depth_};
     if (!pointwise_) find_runs(call.in(kInput), block, gemm);
     if (groups_ == 1) gemm.next_input = input_after(call.in(kInput), block);
     for (int64_t g = groups.begin; g < groups.end; ++g) {
@@ -137,6 +144,7 @@ class IndirectConvolution final : public Engine {
   int64_t span_, runs_;  // taps in a run, and runs in a row
   int64_t fold_;
   bool pointwise_;
+  int64_t slice_depth_;
 };
 
 }  // namespace

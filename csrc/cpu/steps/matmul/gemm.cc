@@ -101,7 +101,7 @@ void multiply(const Gemm& g, const Block& block) {
   const int64_t end = block.column + block.columns;
   // Slices keep a panel in cache for later tiles. A single tile (as in GEMV) reads it once, from end to end.
   const bool one_tile = block.rows <= kernel.tile_rows;
-  const Slices slices(g, g.b_stride > 0 ? kStreams : one_tile ? g.k : kSliceDepth);
+  const Slices slices(g, g.b_stride > 0 ? kStreams : one_tile ? g.k : g.slice_depth);
   const auto width = [&](int64_t column) {
     return std::min(kernel.panel, (g.n - column + kernel.lanes - 1) & -kernel.lanes);
   };

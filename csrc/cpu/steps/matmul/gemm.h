@@ -58,6 +58,7 @@ struct Gemm {
   int64_t b_stride = 0;   // if not 0, b is not packed but has this row stride, and n fills whole vectors
   int64_t fold = 1;       // see fold_for
   bool streamed = false;  // b is probably not in this core's cache, so it is fetched ahead of its use
+  int64_t slice_depth = kSliceDepth;       // terms that are summed before they join the result
   std::span<const float> next_input = {};  // what this thread will probably multiply next
 };
 
