@@ -120,8 +120,7 @@ def section(outcomes: Sequence[Outcome], seconds: float) -> str:
             str(each.packages),
             str(each.class_packages),
             f"{each.padding:.0%}",
-            f"{each.error:.0e}"
-            + (f"; {len(each.mismatches)} runs over tolerance" if each.mismatches else ""),
+            f"{each.error:.0e}" + (f"; over tolerance in {len(each.mismatches)}" if each.mismatches else ""),
         ]
         for each in outcomes
     ]
