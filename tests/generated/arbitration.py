@@ -2,13 +2,14 @@
 
 Both can be right. A last-bit difference at a tie changes a comparison or a quantised integer, and ONNX
 Runtime can overflow where the true result is finite. So the graph runs again with every value as an output,
-and each node is judged on the operands that the provider gave it.
+and each node is judged on the operands that the provider gave it. An error can be right too, since ONNX
+Runtime does not check every shape, and then returns memory that it never wrote.
 """
 
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
-from generated.growing import OneNode, declare, is_near
+from generated.growing import OneNode, declare, is_near, model_of
 from generated.variations import reads_of
 from harness.float64 import run_in_float64
 
@@ -53,3 +54,21 @@ def first_fault(case, outputs, open_model):
         if not is_right(node, values, tolerances):
             return f"{node.output[0]} ({node.op_type}) matches neither ONNX Runtime nor float64"
     return None
+
+
+def is_forbidden(node, values):
+    """Whether ONNX's shape inference or its evaluator rejects the node with these operands."""
+    operands = {name: values[name] for name in node.input if name}
+    model = model_of([node], [], list(map(helper.make_empty_tensor_value_info, node.output)), operands)
+    try:
+        onnx.shape_inference.infer_shapes(model, strict_mode=True)
+        run_in_float64(model, {})
+    except (onnx.shape_inference.InferenceError, ValueError, IndexError):
+        return True
+    return False
+
+
+def forbidden_operator(case, error):
+    """The operator that the provider's `error` names, if ONNX forbids such a node of the graph."""
+    named = (node for node in case.model.graph.node if not node.domain and f"({node.op_type})" in error)
+    return next((node.op_type for node in named if is_forbidden(node, case.values)), None)

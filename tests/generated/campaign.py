@@ -8,6 +8,7 @@ starts at a random seed. The graphs run in a child process, so that a crash is o
 
 import argparse
 import collections
+import importlib
 import json
 import mmap
 import multiprocessing
@@ -18,7 +19,7 @@ import sys
 from pathlib import Path
 
 from generated.shrinking import shrunk
-from generated.trials import judge, trials_of
+from generated.trials import MOVES, judge, trials_of
 
 COUNTED = "graphs on the CPU"
 PATIENCE = 20  # seconds, after which a hang ends the child and counts as a crash
@@ -49,7 +50,7 @@ class Ledger:
         (self.folder / f"{name}.pickle").write_bytes(pickle.dumps(trial))
 
 
-def work(ledger, seed, graphs, status):
+def work(ledger, seed, graphs, moves, status):
     def announce(who):
         status[:] = f"{seed} {number} {who}".encode().ljust(len(status))
         signal.alarm(PATIENCE)
@@ -57,7 +58,7 @@ def work(ledger, seed, graphs, status):
     while graphs > 0:
         counts, faults, number = collections.Counter(), [], 0
         announce("ONNX Runtime")
-        for number, trial in enumerate(trials_of(seed)):
+        for number, trial in enumerate(trials_of(seed, moves)):
             fault = judge(trial, counts, announce)
             announce("ONNX Runtime")  # whose optimiser may make the next trial
             if fault:
@@ -69,12 +70,12 @@ def work(ledger, seed, graphs, status):
         seed, graphs = seed + 1, graphs - counts[COUNTED]
 
 
-def run(ledger, graphs, first_seed):
+def run(ledger, graphs, first_seed, moves=MOVES):
     status = mmap.mmap(-1, 64)  # the child's seed, trial and runtime
     while (remaining := graphs - ledger.totals()[COUNTED]) > 0:
         seed = max((entry["seed"] + 1 for entry in ledger.entries()), default=first_seed)
         child = multiprocessing.get_context("fork").Process(
-            target=work, args=(ledger, seed, remaining, status), daemon=True
+            target=work, args=(ledger, seed, remaining, moves, status), daemon=True
         )
         child.start()
         child.join()
@@ -93,9 +94,11 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--graphs", type=int, default=20_000, help="in all, with those that the folder has")
     parser.add_argument("--first-seed", type=int, default=random.randrange(2**40))
+    parser.add_argument("--moves", metavar="MODULE", help="only those of one file, such as layer_moves")
     arguments = parser.parse_args()
     ledger = Ledger(arguments.folder)
-    run(ledger, arguments.graphs, arguments.first_seed)
+    moves = importlib.import_module(f"generated.{arguments.moves}").MOVES if arguments.moves else MOVES
+    run(ledger, arguments.graphs, arguments.first_seed, moves)
     entries = ledger.entries()
     faults = [fault for entry in entries for fault in entry["faults"]]
     for name, count in sorted(ledger.totals().items()):

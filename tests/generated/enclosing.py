@@ -19,6 +19,8 @@ def rename(nodes, names):
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 rename(attribute.g.node, names)
+                for each in (*attribute.g.input, *attribute.g.output, *attribute.g.initializer):
+                    each.name = names.get(each.name, each.name)
 
 
 class Run:

@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import random
-import re
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -14,9 +13,10 @@ import pytest
 from onnx import helper
 
 from generated import fusion_moves, layer_moves, pattern_moves, quantized_moves, tensor_moves
-from generated.arbitration import first_fault
+from generated.arbitration import first_fault, forbidden_operator
 from generated.enclosing import CONTROL_FLOW
 from generated.growing import TOLERANCE, Case, Graph, Tensor, Unfit, is_near
+from generated.unrolling import unrolled
 from generated.variations import NEAR_MISSES, Draft, resized_feeds
 from harness import open_reference, open_session, placement, session_options
 from harness.checking import STRICT
@@ -32,11 +32,6 @@ VARIATIONS = 60  # attempts for each grown graph
 LEVELS = [ort.GraphOptimizationLevel.ORT_ENABLE_BASIC, ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED]
 OPTIMISED = 0.06  # of the graphs
 SIMULATED = 50  # one graph in this many runs on the Simulator too, which takes ten times as long
-# Errors for shapes that ONNX forbids and ONNX Runtime does not check: two of ours, and one of ONNX's
-# evaluator for Concat. Such a graph is not counted.
-FORBIDDEN = (
-    r"\(RotaryEmbedding\): it rotates pairs|Loss\): indices of shape|except for the concatenation axis"
-)
 PLAIN = session_options(optimize=False, threads=1)
 PLAIN.enable_cpu_mem_arena = PLAIN.enable_mem_pattern = False  # they pay only over many runs
 
@@ -89,6 +84,11 @@ def case_of(trial, feeds):
     )
 
 
+def unrolled_case_of(trial, feeds):
+    model = unrolled(trial.model, lambda model: case_of(replace(trial, model=model), feeds).values)
+    return case_of(replace(trial, model=model), feeds)
+
+
 @contextlib.contextmanager
 def environment_of(trial):
     """Gives the folder for packages."""
@@ -106,9 +106,18 @@ def difference(trial, feeds, actual, expected, cache, totals):
     if all(is_near(a, e, trial.tolerance) for a, e in zip(actual, expected, strict=True)):
         return None
     open_alike = functools.partial(trial.open, cache=cache)
-    fault, error = attempt(lambda: first_fault(case_of(trial, feeds), actual, open_alike))
+    fault, error = attempt(lambda: first_fault(unrolled_case_of(trial, feeds), actual, open_alike))
     totals["runs that rounding explains"] += not (fault or error)
     return f"The results differ, and could not be judged: {error}" if error else fault
+
+
+def needless(error, trial, feeds, totals):
+    """The provider's error, unless ONNX forbids the node too. Such a graph is not counted."""
+    operator, _ = attempt(lambda: forbidden_operator(unrolled_case_of(trial, feeds), error))
+    if not operator:
+        return error
+    totals[f"errors for a node that ONNX forbids: {operator}"] += 1
+    return None
 
 
 def judge(trial, totals, announce=lambda who: None):
@@ -131,11 +140,9 @@ def judge(trial, totals, announce=lambda who: None):
             )
             if expected is None:
                 continue
-            fault = error or difference(trial, feeds, actual, expected, cache, totals)
-            if fault and re.search(FORBIDDEN, fault):
-                totals["forbidden by ONNX"] += 1
-                return None
-            if fault:
+            if error:
+                return needless(error, trial, feeds, totals)
+            if fault := difference(trial, feeds, actual, expected, cache, totals):
                 return fault
     if not valid:
         totals["invalid"] += 1
@@ -156,12 +163,12 @@ def judge(trial, totals, announce=lambda who: None):
     return None
 
 
-def grow(seed):
+def grow(seed, moves):
     graph = Graph()
     graph.reseed(seed)
     for _ in range(graph.integer(1, 4)):
         with contextlib.suppress(Unfit):
-            graph.one_of(*MOVES)(graph)
+            graph.one_of(*moves)(graph)
     return graph.finish() if graph.results else None
 
 
@@ -189,9 +196,9 @@ def optimised(model, level):
     return result
 
 
-def trials_of(seed):
+def trials_of(seed, moves=MOVES):
     """No two have the same nodes, constants and outputs, unless they are for different back ends."""
-    if not (case := grow(seed)):
+    if not (case := grow(seed, moves)):
         return
     chance, known = random.Random(seed), set()
     half = any(array.dtype == np.float16 for array in case.values.values())
