@@ -1,89 +1,68 @@
-// The layers of models that carry a state of fixed size in place of a KV cache.
+// The attention of models that carry a state of fixed size in place of a KV cache. It is computed in fp32.
+#include "onnx/ops/linear_attention.h"
+
 #include <cmath>
 
-#include "mil/ops/convolution.h"
 #include "mil/ops/elementwise.h"
-#include "mil/ops/linear.h"
+#include "mil/ops/linear_attention.h"
 #include "mil/ops/tensor.h"
-#include "onnx/choice.h"
+#include "mil/ops/wide.h"
 #include "onnx/ops/attention.h"
+#include "onnx/ops/operand_shapes.h"
 
 namespace coreml_ep::onnx {
-namespace {
 
-// Unrolled over the sequence, in fp32. The state is [B, groups, key size, value size].
-Emitter linear_attention(Node& node) {
-  const int64_t heads = node.require<int64_t>("q_num_heads"), groups = node.require<int64_t>("kv_num_heads");
-  const float scale = node.real("scale", 0);
-  const std::string rule = node.text("update_rule", "gated_delta");
-  const bool gated = rule == "gated" || rule == "gated_delta",
-             delta = rule == "delta" || rule == "gated_delta";
-  node.ignore("chunk_size");
-  if (!gated && !delta && rule != "linear") node.refuse("its update rule ", rule, " is unknown");
-  if (gated != node.has_input(4) || delta != node.has_input(5)) {
-    node.refuse("its inputs do not match the update rule ", rule);
-  }
-  if (groups < 1 || heads % groups != 0) node.refuse("its query heads do not divide among its key heads");
-  if (node.has_output(2)) node.refuse("it outputs every state");
-
-  return [=](Builder&, Inputs in) -> Outputs {
-    const auto wide = [&](size_t i, int64_t count) {
-      return with_heads(mil::cast(in[i], DType::fp32), count);
-    };
-    const Value query = wide(0, heads), key = wide(1, groups), value = wide(2, groups);
-    const Value decay = gated ? mil::exp(wide(4, groups)) : Value();
-    const Value beta = delta ? wide(5, in[5].dim(-1)) : Value();
-    const int64_t batch = query.dim(0), length = query.dim(1), size = query.dim(3);
-    const Shape state_shape{batch, groups, size, value.dim(3)};
-    Value state = in[3] ? mil::cast(in[3], DType::fp32) : full(like(query, 0), state_shape);
-    if (state.shape() != state_shape) fail("past_state must be ", state_shape, ", but is ", state.shape());
-
-    Values outputs{full(like(query, 0), {batch, 0, heads * value.dim(3)})};
-    for (int64_t t = 0; t < length; ++t) {
-      const auto row = [&](Value x) { return mil::transpose(slice(x, 1, t, t + 1), {0, 2, 1, 3}); };
-      const auto column = [&](Value x) { return mil::transpose(row(x), {0, 1, 3, 2}); };
-      if (gated) state = state * column(decay);
-      Value written = row(value);
-      if (delta) written = row(beta) * (written - mil::dot(row(key), state));
-      state = state + column(key) * written;
-      const Value readers = mil::reshape(row(query), {batch, groups, heads / groups, size});
-      outputs.push_back(mil::reshape(mil::dot(readers, state), {batch, 1, heads * value.dim(3)}));
-    }
-    const Value y = mil::concat(outputs, 1) * (scale != 0 ? scale : 1 / std::sqrt(static_cast<double>(size)));
-    return {mil::cast(y, in[0].dtype()), mil::cast(state, (in[3] ? in[3] : in[0]).dtype())};
-  };
+UpdateRule::UpdateRule(Node& node) : given_scale(node.real("scale", 0)) {
+  const std::string name = node.text("update_rule", "gated_delta");
+  gated = name == "gated" || name == "gated_delta";
+  delta = name == "delta" || name == "gated_delta";
+  if (!gated && !delta && name != "linear") node.refuse("its update rule ", name, " is unknown");
+  if ((gated && !node.has_input(kDecay)) || (delta && !node.has_input(kBeta)))
+    node.refuse("its inputs do not match the update rule ", name);
+  node.ignore("chunk_size");  // a hint for speed
 }
 
-Emitter causal_conv_with_state(Node& node) {
-  const bool silu = choice<bool>(node, "activation", {"none", "silu|swish"});
-  // The rest are attributes of ONNX Runtime's own operator of this name.
-  const int64_t dilation = node.integer("dilation", 1);
-  if (dilation < 1 || dilation > mil::kMaxElements) node.refuse("its dilation is ", dilation);
-  if (node.integer("ndim", 1) != 1) node.refuse("it has several spatial axes");
-  if (node.flag("channels_last") || node.integer("state_channels_last", -1) > 0)
-    node.refuse("its channels are last");
-  for (const char* name :
-       {"state_window", "state_length", "state_update_capacity", "input_channel_offset", "input_channels"}) {
-    if (node.flag(name)) node.refuse("it sets ", name);
-  }
+double UpdateRule::scale(int64_t key_size) const {
+  return given_scale != 0 ? given_scale : 1 / std::sqrt(static_cast<double>(key_size));
+}
+
+namespace {
+
+using mil::at_least_fp32;
+
+Emitter linear_attention(Node& node) {
+  const UpdateRule rule(node);
+  const auto query_heads = node.require<int64_t>("q_num_heads"),
+             heads = node.require<int64_t>("kv_num_heads");
+  if (heads < 1 || query_heads < 1 || (query_heads % heads != 0 && heads % query_heads != 0))
+    node.refuse("its query heads do not divide among its key heads");
+  if (node.flag("state_window") || node.has_output(2)) node.refuse("it outputs the states of several tokens");
+
   return [=](Builder&, Inputs in) -> Outputs {
-    const Value x = in[0], weight = in[1];
-    expect_rank(x, 3, "the input");
-    expect_rank(weight, 3, "the weight");
-    const Shape history{x.dim(0), x.dim(1), (weight.dim(2) - 1) * dilation};
-    const Value past = in[3] ? in[3] : full(like(x, 0), history);
-    if (past.shape() != history) fail("past_state must be ", history, ", but is ", past.shape());
-    if (x.dim(2) == 0) return {x, past};
-    const Value joined = mil::concat({past, x}, 2);
-    const Value y = mil::conv(joined, weight, in[2], {1}, {0, 0}, {dilation}, x.dim(1));
-    return {silu ? mil::silu(y) : y, slice(joined, 2, x.dim(2), joined.dim(2))};
+    const auto split = [&](size_t i, int64_t count) { return with_heads(at_least_fp32(in[i]), count); };
+    const Value query = split(0, query_heads), value = split(2, heads);
+    const int64_t batch = query.dim(0), length = query.dim(1), size = query.dim(3);
+    if (size == 0 || value.dim(3) == 0) fail("the heads of the query and the value must not be empty");
+    const Value key = split(1, in[1].dim(-1) / size);
+    const Shape state_shape{batch, heads, size, value.dim(3)};
+    expect_shape(in[3], state_shape, "past_state");
+    const Value state = in[3] ? at_least_fp32(in[3]) : full(like(query, 0), state_shape);
+    const Shape output_shape{batch, length, std::max(query_heads, heads) * value.dim(3)};
+    const DType state_type = (in[3] ? in[3] : in[0]).dtype();
+    if (query.count() == 0) return {full(like(in[0], 0), output_shape), mil::cast(state, state_type)};
+
+    Value beta = rule.delta ? at_least_fp32(in[UpdateRule::kBeta]) : Value();
+    if (beta && beta.shape() == Shape{batch, length, 1}) beta = broadcast_to(beta, {batch, length, heads});
+    const Values out = mil::linear_attention(state, query, key, value,
+                                             rule.gated ? split(UpdateRule::kDecay, heads) : Value(), beta,
+                                             /*offsets=*/{}, rule.scale(size), /*shows_updates=*/false);
+    return {mil::cast(mil::reshape(out[1], output_shape), in[0].dtype()), mil::cast(out[0], state_type)};
   };
 }
 
 const Operators kOperators{
     {"LinearAttention", linear_attention},
-    {"CausalConvWithState", causal_conv_with_state},
-    {"com.microsoft.CausalConvWithState", causal_conv_with_state},
+    {"com.microsoft.LinearAttention", linear_attention},
 };
 
 }  // namespace
