@@ -33,6 +33,9 @@ VALUES = {
     ("MatMulNBitsMlp", "activation"): "silu",
     ("BitShift", "direction"): "LEFT",
     ("CausalConvWithState", "activation"): "silu",
+    ("VarlenCausalConvWithState", "activation"): "silu",
+    ("GatedRMSNorm", "activation"): "silu",
+    ("MRotaryEmbedding", "mrope_section"): [1, 1, 1],
     ("GRU", "activations"): ["Sigmoid", "Tanh"],
     ("LSTM", "activations"): ["Sigmoid", "Tanh", "Tanh"],
 }
