@@ -35,3 +35,29 @@ def test_output_padding_may_be_all_that_a_transposed_convolution_leaves(check, b
 def test_every_block_of_a_col2im_may_lie_in_the_padding(check):
     check("""(float[2,3,1] x) => (float[2,3,1,1] y) <int64[2] image = {1,1}, int64[2] block = {1,1}> {
         y = Col2Im<pads = [1,0,0,0], strides = [2,1]>(x, image, block) }""")
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
+@pytest.mark.parametrize("scale", ["initializers", "feeds"])
+def test_nan_is_quantised_to_the_least_integer(check, dtype, scale):
+    given = {"initializers": {}, "feeds": {"x": np.float32([np.nan, np.inf, -np.inf, 1])}}
+    given[scale]["s"] = np.array(0.5, np.float32)
+    check(f"(float[4] x, float s) => (y) <{dtype} z = {{3}}> {{ y = QuantizeLinear(x, s, z) }}", **given)
+
+
+@pytest.mark.parametrize("x", [[1, np.nan, -2], [1, np.inf, -2], [1, -np.inf, 2], [np.nan] * 3])
+def test_dynamic_quantisation_of_what_is_not_finite(check, x):
+    check(
+        "(float[3] x) => (y, scale, zero) { y, scale, zero = DynamicQuantizeLinear(x) }", {"x": np.float32(x)}
+    )
+
+
+def test_a_computed_four_bit_weight_may_have_constant_zero_points(check):
+    graph = """(float[2,16] x, uint8[1,1,8] w) => (y) <float[1] s = {0.5}, uint8[1] z = {5}> {
+        y = com.microsoft.MatMulNBits<K = 16, N = 1, bits = 4, block_size = 16>(x, w, s, z) }"""
+    check(graph)
+
+
+def test_an_integer_convolution_over_no_channels_is_zero(check):
+    graph = "(uint8[1,0,2,2] x, uint8[2,0,1,1] w) => (y) { y = ConvInteger(x, w) }"
+    check(graph, expected=[np.zeros((1, 2, 2, 2), np.int32)])  # ONNX Runtime leaves it unwritten

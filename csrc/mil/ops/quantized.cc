@@ -274,12 +274,14 @@ void matmul_blockwise_type(const Op& op, OutputTypes& out) {
 }
 
 Values expand_dynamic_quantize(const Op& op) {
-  const Value x = reshape(op[0], {op[0].count()}), zero = like(x, 0);
+  // As in the CPU's step, NaN does not count for the range and becomes 0.
+  const auto nan_as = [](Value v, double number) { return select(equal(v, v), v, like(v, number)); };
+  const Value x = nan_as(reshape(op[0], {op[0].count()}), 0), zero = like(x, 0);
   const Value low = minimum(reduce_min(x, {0}, /*keep_dims=*/false), zero);
   const Value high = maximum(reduce_max(x, {0}, /*keep_dims=*/false), zero);
-  const Value scale = select(equal(low, high), like(x, 1), (high - low) / 255.0);
-  const Value zero_point = to_quantized(-low, scale, {}, DType::uint8);
-  return {to_quantized(op[0], scale, zero_point, DType::uint8), scale, zero_point};
+  const Value one = like(x, 1), scale = select(equal(low, high), one, (high - low) / 255.0);
+  const Value zero_point = to_quantized(nan_as(-low / scale, 255), one, {}, DType::uint8);
+  return {to_quantized(nan_as(op[0] / scale, -255), one, zero_point, DType::uint8), scale, zero_point};
 }
 
 Values expand_matmul_integer(const Op& op) {

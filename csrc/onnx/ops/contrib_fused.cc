@@ -84,13 +84,27 @@ Emitter simplified_layer_norm(Node& node) {
   };
 }
 
+// As in ONNX Runtime, a skip with another batch is repeated or cut to fit.
+Value fitted_skip(Value skip, Value x) {
+  if (x.rank() < 2 || skip.rank() < 2 || skip.shape().from(skip.rank() - 2) != x.shape().from(x.rank() - 2) ||
+      (skip.count() == 0 && x.count() > 0)) {
+    fail("the skip ", skip.shape(), " does not fit the input ", x.shape());
+  }
+  if (skip.count() == x.count()) return mil::reshape(skip, x.shape());
+  const Shape matrix = x.shape().from(x.rank() - 2);
+  if (skip.count() == mil::product(matrix)) return mil::reshape(skip, matrix);
+  const Value repeated =
+      mil::tile(mil::reshape(skip, {skip.count()}), {mil::ceil_div(x.count(), skip.count())});
+  return mil::reshape(slice(repeated, 0, 0, x.count()), x.shape());
+}
+
 // The simplified variant does not subtract the mean and has no beta.
 NodeBuilder skip_layer_norm(bool simplified) {
   return [=](Node& node) -> Emitter {
     const float epsilon = node.real("epsilon", 1e-12F);
     const bool shows_statistics = node.has_output(1) || node.has_output(2);
     return [=](Builder&, Inputs in) -> Outputs {
-      const Value sum = plus(in[0], in[simplified ? 3 : 4]) + in[1];
+      const Value sum = plus(in[0], in[simplified ? 3 : 4]) + fitted_skip(in[1], in[0]);
       const Value y = simplified ? mil::rms_norm(sum, in[2], {-1}, epsilon)
                                  : mil::layer_norm(sum, in[2], in[3], {-1}, epsilon);
       if (!shows_statistics) return {y, {}, {}, sum};

@@ -87,12 +87,15 @@ Value checked_offsets(Value indices, int64_t size, int64_t stride) {
   return mil::gather(mil::arange(b, size, DType::int64) * b.integer(stride), indices, 0);
 }
 
-// The rows of flatten_at(x, batch_dims + k) that index tuples of length k name, in the tuples' shape.
-Value rows_named(Value x, Value tuples, int64_t batch_dims) {
+void check_tuples(Value x, Value tuples, int64_t batch_dims) {
   if (batch_dims < 0 || batch_dims >= tuples.rank() || batch_dims + tuples.dim(-1) > x.rank() ||
       x.shape().first(batch_dims) != tuples.shape().first(batch_dims)) {
     fail("indices of shape ", tuples.shape(), " do not fit ", x.shape(), " with ", batch_dims, " batch axes");
   }
+}
+
+// The rows of flatten_at(x, batch_dims + k) that index tuples of length k name, in the tuples' shape.
+Value rows_named(Value x, Value tuples, int64_t batch_dims) {
   const Shape shape = tuples.shape().first(tuples.rank() - 1);
   const int64_t length = tuples.dim(-1), batches = mil::product(shape.first(batch_dims));
   if (length == 1 && batches == 1) return mil::reshape(tuples, shape);
@@ -122,15 +125,18 @@ Shape selected_shape(Value x, Value tuples, int64_t batch_dims) {
 Emitter gather_nd(Node& node) {
   const int64_t batch_dims = node.integer("batch_dims", 0);
   return [=](Builder&, Inputs in) {
+    check_tuples(in[0], in[1], batch_dims);
+    const Shape shape = selected_shape(in[0], in[1], batch_dims);
+    if (mil::product(shape) == 0) return mil::full(mil::like(in[0], 0), shape);  // whatever the indices are
     const Value rows = rows_named(in[0], in[1], batch_dims);
     const Value table = flatten_at(in[0], batch_dims + in[1].dim(-1));
-    return mil::reshape(mil::gather(table, mil::reshape(rows, {rows.count()}), 0),
-                        selected_shape(in[0], in[1], batch_dims));
+    return mil::reshape(mil::gather(table, mil::reshape(rows, {rows.count()}), 0), shape);
   };
 }
 
 Emitter scatter_nd(Node& node) {
   return [merge = Merge(node)](Builder&, Inputs in) {
+    check_tuples(in[0], in[1], 0);
     const Value x = in[0], rows = rows_named(x, in[1], 0), table = flatten_at(x, in[1].dim(-1));
     const Shape wanted = selected_shape(x, in[1], 0);
     if (in[2].shape() != wanted) fail("the updates must have the shape ", wanted, ", not ", in[2].shape());

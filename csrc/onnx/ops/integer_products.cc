@@ -1,4 +1,5 @@
 // Matrix products and convolutions of 8-bit tensors. Their sums are exact, and scaled afterwards in fp32.
+#include "mil/ops/convolution.h"
 #include "mil/ops/elementwise.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/quantized.h"
@@ -82,6 +83,13 @@ Emitter qgemm(Node& node) {
 // The sums, with channels last.
 Value convolve(const ConvAttributes& attributes, Value x, Value weight, Value x_zero, Value weight_zero) {
   const Window window = attributes.window(x, weight);
+  if (x.dim(1) == 0 && weight.dim(1) == 0) {
+    Shape shape =
+        mil::window_output(x.shape().from(2), window.kernel, window.strides, window.pad, window.dilations);
+    shape.insert(0, x.dim(0));
+    shape.push_back(weight.dim(0));
+    return mil::full(x.builder().integer(0, DType::int32), shape);
+  }
   return mil::conv_integer(x, weight, scalar_if_single(x_zero), scalar_if_single(weight_zero), window.strides,
                            window.pad, window.dilations, attributes.groups);
 }

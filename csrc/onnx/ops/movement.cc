@@ -16,15 +16,23 @@ Emitter transpose(Node& node) {
   };
 }
 
-// As in ONNX Runtime, an empty input is skipped whatever its shape, unless all are empty.
+// As in ONNX Runtime, the other sizes of an empty input do not matter. They do where it has a size along
+// the axis and the result has elements, which would be left undefined.
 Emitter concat(Node& node) {
-  const int64_t axis = node.require<int64_t>("axis");
+  const int64_t given_axis = node.require<int64_t>("axis");
   return [=](Builder&, Inputs in) {
+    const auto filled = std::ranges::find_if(in.values, [](Value part) { return part && part.count() > 0; });
+    const Value model = filled == in.values.end() ? in[0] : *filled;
+    const int64_t axis = mil::wrap_axis(given_axis, model.rank());
     Values parts;
+    Shape shape = model.shape();
+    shape[axis] = 0;
     for (const Value part : in.values) {
-      if (part && part.count() > 0) parts.push_back(part);
+      if (!part || (part.count() == 0 && (part.rank() <= axis || part.dim(axis) == 0))) continue;
+      parts.push_back(part);
+      if (part.rank() > axis) shape[axis] += part.dim(axis);
     }
-    return mil::concat(parts.empty() ? Values(in.values) : parts, axis);
+    return mil::product(shape) == 0 ? mil::reshape(model, shape) : mil::concat(parts, axis);
   };
 }
 

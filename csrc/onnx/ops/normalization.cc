@@ -95,7 +95,12 @@ Emitter group_normalization(Node& node) {
       fail("the channels of ", x.type(), " do not make ", groups, " groups");
     const Value grouped = mil::reshape(x, {x.dim(0), groups, mil::product(x.shape().from(1)) / groups});
     const Value y = mil::layer_norm(grouped, {}, {}, {2}, epsilon);
-    return mil::reshape(scale_channels(per_group ? y : mil::reshape(y, x.shape()), in[1], in[2]), x.shape());
+    const Value scaled = per_group ? y : mil::reshape(y, x.shape());
+    // ONNX defines the operator by a function, in which a single value broadcasts.
+    const auto each = [&](Value v) {
+      return v.count() == 1 ? mil::full(mil::reshape(v, {}), {scaled.dim(1)}) : v;
+    };
+    return mil::reshape(scale_channels(scaled, each(in[1]), each(in[2])), x.shape());
   };
 }
 

@@ -74,12 +74,14 @@ Emitter pad(Node& node) {
   node.needs_value(3);
   return [=](Builder&, Inputs in) {
     const int64_t rank = in[0].rank();
-    const Ints pads = given_pads(in), axes = in[3] ? distinct_axes(in[3].ints(), rank) : mil::iota(0, rank);
+    const Ints pads = given_pads(in), axes = in[3] ? in[3].ints() : mil::iota(0, rank);
     if (pads.size() != 2 * axes.size()) fail("the pads ", pads, " are not two for each of the axes ", axes);
     Ints amounts(2 * rank, 0);
     for (size_t i = 0; i < axes.size(); ++i) {
-      amounts[2 * axes[i]] = pads[i];
-      amounts[2 * axes[i] + 1] = pads[axes.size() + i];
+      const int64_t axis =
+          mil::wrap_axis(axes[i], rank);  // of repeated ones the last counts, as in ONNX Runtime
+      amounts[2 * axis] = pads[i];
+      amounts[2 * axis + 1] = pads[axes.size() + i];
     }
     const Value x = crop(in[0], amounts);
     if (mode != Mode::constant) return pad_from_itself(x, amounts, mode);

@@ -49,8 +49,12 @@ Value per_element(Value parameter, Value x, const Quantization& how) {
 
 // MIL's quantize and dequantize take constant scalars or vectors, and refuse a scale of 0.
 bool suits_mil(const Quantization& how, DType dtype) {
-  return mil::is_byte(dtype) && how.block_size == 0 && is_fixed(how) && how.scale.scalar() != 0.0;
+  return mil::is_byte(dtype) && how.block_size == 0 && is_fixed(how) && how.scale.scalar() != 0.0 &&
+         (!how.zero_point || how.zero_point.dtype() == dtype);
 }
+
+// As in ONNX Runtime, NaN is quantised to the least integer.
+Value nan_as_least(Value steps) { return mil::select(mil::equal(steps, steps), steps, like(steps, -0x1p20)); }
 
 Value flat(Value parameter) {
   if (!parameter) return {};
@@ -87,7 +91,8 @@ Value quantize_to_codes(Value x, const Quantization& given, DType dtype, bool sa
   if (mil::working_type(dtype) == DType::fp32) return mil::convert(steps, dtype, {.saturate = saturate});
   const int levels = 1 << mil::bits_of(dtype),
             low = mil::working_type(dtype) == DType::int8 ? -levels / 2 : 0;
-  const Value whole = how.zero_point ? mil::round(steps) + each(how.zero_point) : mil::round(steps);
+  const Value rounded = mil::round(nan_as_least(steps));
+  const Value whole = how.zero_point ? rounded + each(how.zero_point) : rounded;
   return mil::cast(mil::clip(whole, low, low + levels - 1), dtype);
 }
 
@@ -141,7 +146,8 @@ Value quantize(Value x, const Quantization& given, DType dtype) {
   if (suits_mil(how, dtype) && x.rank() > 0 && x.dtype() == how.scale.dtype()) {
     return mil::quantize(x, flat(how.scale), flat(how.zero_point), how.axis, dtype);
   }
-  return to_quantized(x, per_element(how.scale, x, how), per_element(how.zero_point, x, how), dtype);
+  const Value steps = mil::cast(x, DType::fp32) / mil::cast(per_element(how.scale, x, how), DType::fp32);
+  return to_quantized(nan_as_least(steps), like(steps, 1), per_element(how.zero_point, x, how), dtype);
 }
 
 Value dequantize(Value x, const Quantization& given) {

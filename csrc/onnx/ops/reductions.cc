@@ -19,12 +19,11 @@ NodeBuilder reduce(Reduction reduction) {
     const IntsArgument given_axes(node, "axes", 1);
     const bool keep = node.flag("keepdims", true), none_means_all = !node.flag("noop_with_empty_axes");
     return [=](Builder&, Inputs in) {
-      // As in ONNX Runtime and PyTorch, a scalar can be reduced along axis 0 or -1.
+      // As in ONNX Runtime, a scalar can be reduced along any axis.
       const int64_t rank = in[0].rank();
       Ints axes;
-      for (const int64_t given : given_axes(in)) {
-        const int64_t axis = mil::wrap_axis(given, std::max<int64_t>(rank, 1));
-        if (axis < rank && !axes.contains(axis)) axes.push_back(axis);
+      for (const int64_t given : rank > 0 ? given_axes(in) : Ints()) {
+        if (const int64_t axis = mil::wrap_axis(given, rank); !axes.contains(axis)) axes.push_back(axis);
       }
       if (axes.empty() && none_means_all) axes = mil::iota(0, rank);
       Value y = reduction(in[0], axes, keep);
@@ -148,7 +147,7 @@ NodeBuilder position_of(const mil::ReduceArg& first) {
     const bool keep = node.flag("keepdims", true), last = node.flag("select_last_index");
     return [=, &first](Builder&, Inputs in) {
       const Value x = in[0];
-      if (x.rank() == 0 && (axis == 0 || axis == -1)) return x.builder().integer(0);
+      if (x.rank() == 0) return x.builder().integer(0);
       if (!last) return mil::cast(first(x, axis, keep), DType::int64);
       const Value from_end = first(mil::reverse(x, {axis}), axis, keep);
       return mil::cast(static_cast<double>(x.dim(axis) - 1) - from_end, DType::int64);

@@ -60,7 +60,8 @@ Step dynamic_quantize(const Op& op) {
       high = std::max(high, ranges[i].high);
     }
     const float scale = low == high ? 1 : (high - low) / 255;
-    const float zero_point = std::nearbyint(std::fmin(std::fmax(-low / scale, 0.0F), 255.0F));
+    // An infinite `low` gives NaN here, and then 255 as in ONNX Runtime.
+    const float zero_point = std::nearbyint(std::fmax(std::fmin(-low / scale, 255.0F), 0.0F));
     const Affine how{scale, static_cast<int32_t>(zero_point)};
     call.threads.for_each(pieces, [&](int64_t i) {
       table().quantize(how, call.in(0) + start(i), call.out<uint8_t>() + start(i), start(i + 1) - start(i));
