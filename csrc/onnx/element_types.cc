@@ -10,7 +10,8 @@ namespace coreml_ep::onnx {
 namespace {
 
 // These convert between types themselves.
-constexpr std::string_view kConverting[] = {"BitCast", "Cast", "CastLike", "Constant", "Shape", "Size"};
+constexpr std::string_view kConverting[] = {"BitCast", "Cast", "CastLike", "Constant", "GatherBlockQuantized",
+                                            "Shape",   "Size"};
 
 // These move whole bytes of any type.
 constexpr std::string_view kMoving[] = {"Concat",
@@ -27,6 +28,8 @@ constexpr std::string_view kMoving[] = {"Concat",
                                         "Identity",
                                         "If",
                                         "Loop",
+                                        "MemcpyFromHost",
+                                        "MemcpyToHost",
                                         "OneHot",
                                         "Reshape",
                                         "ReverseSequence",

@@ -10,8 +10,9 @@ namespace {
 
 using onnx::GraphNode;
 
-constexpr std::string_view kRelabelling[] = {"Dropout", "Flatten", "Identity", "Reshape",
-                                             "Shape",   "Size",    "Squeeze",  "Unsqueeze"};
+constexpr std::string_view kRelabelling[] = {"Dropout",      "Flatten",  "Identity", "MemcpyFromHost",
+                                             "MemcpyToHost", "Reshape",  "Shape",    "Size",
+                                             "Squeeze",      "Unsqueeze"};
 // Parts of names, so that quantised and fused variants count too.
 constexpr std::string_view kHeavy[] = {"Attention", "Conv", "DFT",    "Einsum", "GRU",
                                        "Gemm",      "LSTM", "MatMul", "RNN",    "STFT"};

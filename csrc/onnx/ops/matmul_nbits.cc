@@ -99,7 +99,7 @@ Value multiply(Value x, const Weight& weight, const Sizes& sizes) {
 
 Emitter matmul_nbits(Node& node) {
   const Sizes sizes = read_sizes(node);
-  if (node.flag("weight_prepacked")) node.refuse("its weight is packed for another provider");
+  node.ignore("weight_prepacked");  // so does ONNX Runtime's CPU kernel, which reads the usual layout
   return [=](Builder&, Inputs in) {
     return multiply(
         in[0], {.data = in[1], .scale = in[2], .bias = in[5], .zero_point = in[3], .groups = in[4]}, sizes);
