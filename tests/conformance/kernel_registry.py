@@ -15,7 +15,8 @@ CONTRIB = "com.microsoft."
 SIZED_BY_DATA = "The data decide the size of the output"
 BETWEEN_DEVICES = "No model has it: ONNX Runtime inserts it between devices"
 RUNTIME_CODES = {"uint2": 24, "int2": 25, "float8e8m0": 26}  # where they are not ONNX's
-NEVER_RUN = {"GRU": "double", "LSTM": "double"}  # registered, but the kernel only raises an error
+# These are registered, but the kernel only raises an error.
+NEVER_RUN = {"GRU": "double", "LSTM": "double", "com.microsoft.AttnLSTM": "double"}
 # Why an operator has no builder, by a pattern of its name.
 REASONS = {
     r"Compress|NonMaxSuppression|NonZero|(com.microsoft.)?Unique": SIZED_BY_DATA,

@@ -19,6 +19,7 @@ VALUES = {
     "do_rotary": 0,
     "equation": "i",
     "is_packed_batching": 0,
+    "max_ngram_size": 2,
     "pads": [0, 0, 0, 0],
     "past_present_share_buffer": 0,
     "qkv_hidden_sizes": [1, 1, 1],
@@ -36,6 +37,7 @@ VALUES = {
     ("VarlenCausalConvWithState", "activation"): "silu",
     ("GatedRMSNorm", "activation"): "silu",
     ("MRotaryEmbedding", "mrope_section"): [1, 1, 1],
+    ("AttnLSTM", "activations"): ["Sigmoid", "Tanh", "Tanh"],
     ("GRU", "activations"): ["Sigmoid", "Tanh"],
     ("LSTM", "activations"): ["Sigmoid", "Tanh", "Tanh"],
 }
