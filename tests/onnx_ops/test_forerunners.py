@@ -18,6 +18,7 @@ BYTES = np.random.default_rng(0).integers(0, 256, (1, 5, 6, 4), np.uint8)
         ("Scale", {"scale": 3.0}),
         ("ScaledTanh", {"alpha": 2.0, "beta": -0.5}),
         ("com.microsoft.UnfoldTensor", {"dim": 2, "size": 3, "step": 2}),
+        ("com.microsoft.SampleOp", {}),
         ("com.microsoft.Trilu", {"upper": 0}),
     ],
 )
@@ -33,6 +34,11 @@ def test_operators_with_further_inputs(check_node):
     check_node("com.microsoft.Range", np.int32(2), np.int32(7), constants=[0, 1])
     check_node("com.microsoft.TransposeMatMul", (3, 5), (3, 4), transA=1)
     check_node("com.microsoft.MatMulInteger16", np.int16([[3000, -7]]), np.int16([[900], [-32768]]))
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge"])
+def test_the_older_pad_takes_a_row_of_pads_and_a_vector_of_one_value(check_node, mode):
+    check_node("com.microsoft.Pad", IMAGE, np.int64([[0, 1, 2, -1, 0, 0, -2, 3]]), (1,), mode=mode)
 
 
 def test_quantised_layers_with_channels_last(check_node):

@@ -84,6 +84,8 @@ const Operators kOperators{
     {"com.microsoft.ExpandDims", expand_dims},
     {"com.microsoft.GatherND", same_as("GatherND")},
     {"com.microsoft.NhwcMaxPool", max_pool_with_channels_last},
+    {"com.microsoft.Pad", same_as("Pad")},
+    {"com.microsoft.SampleOp", same_as("Identity")},
     {"com.microsoft.UnfoldTensor", unfold},
 };
 
