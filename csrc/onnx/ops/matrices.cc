@@ -1,9 +1,12 @@
-// Matrix products and determinants.
+// Matrix products, distances, determinants and inverses.
 #include <cmath>
 
+#include "mil/ops/inverse.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
+#include "mil/ops/wide.h"
+#include "onnx/choice.h"
 #include "onnx/vocabulary.h"
 
 namespace coreml_ep::onnx {
@@ -30,6 +33,26 @@ Emitter gemm(Node& node) {
       fail("cannot broadcast C from ", in[2].shape(), " to ", product.shape());
     return sum;
   };
+}
+
+// The distance from each row of A to each row of B, by |a - b|² = |a|² - 2 a·b + |b|².
+Emitter distances(Node& node) {
+  const bool root = choice<bool>(node, "metric", {"sqeuclidean", "euclidean"});
+  return [=](Builder&, Inputs in) {
+    const Value a = in[0], b = in[1];
+    if (a.rank() != 2 || b.rank() != 2 || a.dim(1) != b.dim(1))
+      fail("A and B must be matrices of one width, but their shapes are ", a.shape(), " and ", b.shape());
+    const Value products = mil::matmul(a * -2.0, b, /*transpose_x=*/false, /*transpose_y=*/true);
+    // Rounding can leave a tiny distance below zero.
+    const Value squares = mil::abs(products + mil::reduce_sum(a * a, {1}, /*keep_dims=*/true) +
+                                   mil::reduce_sum(b * b, {1}, /*keep_dims=*/false));
+    return root ? mil::sqrt(squares) : squares;
+  };
+}
+
+Value inverse(Value x) {
+  const auto& invert = x.dtype() == DType::fp64 ? mil::fp64_inverse : mil::matrix_inverse;
+  return mil::cast(invert(mil::at_least_fp32(x)), x.dtype());
 }
 
 // Gaussian elimination with partial pivoting, unrolled: each step removes one row and one column.
@@ -60,6 +83,8 @@ const Operators kOperators{
     {"Det", unary(determinant)},
     {"Gemm", gemm},
     {"MatMul", binary(mil::dot)},
+    {"com.microsoft.CDist", distances},
+    {"com.microsoft.Inverse", unary(inverse)},
 };
 
 }  // namespace
