@@ -5,6 +5,7 @@
 #include "mil/ops/tensor.h"
 #include "mil/ops/wide.h"
 #include "onnx/claim.h"
+#include "onnx/ops/fused_activation.h"
 #include "onnx/ops/quantization.h"
 #include "onnx/ops/window.h"
 
@@ -31,24 +32,9 @@ Emitter fused_matmul(Node& node) {
   };
 }
 
-std::function<Value(Value)> named_activation(Node& node, const std::vector<float>& parameters) {
-  const std::string name = node.text("activation", "");
-  const size_t count = parameters.size();
-  const float alpha = count > 0 ? parameters[0] : 0, beta = count > 1 ? parameters[1] : 0;
-  if (name.empty()) return [](Value x) { return x; };
-  if (name == "Relu") return [](Value x) { return mil::relu(x); };
-  if (name == "Tanh") return [](Value x) { return mil::tanh(x); };
-  if (name == "Sigmoid") return [](Value x) { return mil::sigmoid(x); };
-  if (name == "LeakyRelu" && count > 0) return [=](Value x) { return mil::leaky_relu(x, alpha); };
-  if (name == "Clip" && count > 1 && alpha < beta) return [=](Value x) { return mil::clip(x, alpha, beta); };
-  if (name == "HardSigmoid" && count > 1) return [=](Value x) { return mil::sigmoid_hard(x, alpha, beta); };
-  node.refuse("its activation ", name, " with ", count, " parameters is not supported");
-}
-
 Emitter fused_conv(Node& node) {
   const ConvAttributes attributes(node);
-  const auto activate = named_activation(
-      node, node.find<std::vector<float>>("activation_params").value_or(std::vector<float>()));
+  const auto activate = activation_of_convolution(node);
   return [=](Builder&, Inputs in) { return activate(plus(attributes.convolve(in[0], in[1], in[2]), in[3])); };
 }
 

@@ -163,13 +163,4 @@ Value dequantize(Value x, const Quantization& given) {
   return mil::cast(steps * mil::cast(per_element(how.scale, x, how), DType::fp32), how.scale.dtype());
 }
 
-void accept_four_bit_weights(Node& node) {
-  node.accepts_four_bits();
-  for (size_t i = 0; i < node.input_count(); ++i) {
-    if (node.has_input(i) && mil::is_nibble(node.input_type(i)) && !node.input(i).is_constant) {
-      node.refuse("its 4-bit input ", node.input(i).name, " is not constant");
-    }
-  }
-}
-
 }  // namespace coreml_ep::onnx

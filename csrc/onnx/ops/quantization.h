@@ -19,7 +19,4 @@ Value dequantize(Value x, const Quantization& how);  // in the scale's type; a w
 Value multiply_to_float(Value x, Value y, Value x_scale, Value y_scale, Value x_zero, Value y_zero,
                         Value bias);
 
-// Refuses a node with a 4-bit input that is not constant.
-void accept_four_bit_weights(Node& node);
-
 }  // namespace coreml_ep::onnx
