@@ -90,7 +90,16 @@ def test_max_pool_gives_the_index_of_a_nan(check):
 
 
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
-def test_a_dilated_pool_with_same_padding_has_the_size_that_onnx_runtime_gives(check, op):
-    model = f"""(float[1,1,8] x) => (float[1,1,N] y) {{
-        y = {op}<kernel_shape = [3], dilations = [2], auto_pad = "SAME_UPPER">(x) }}"""
-    check(model, left=[op], partitions=0)
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+def test_a_dilated_pool_with_same_padding_has_the_size_that_onnx_runtime_gives(check, op, auto_pad):
+    """Along the second axis the stride is longer than the kernel, which makes the padding negative."""
+    results = "float[1,2,H,W] y" + ", int64[1,2,H,W] at" * (op == "MaxPool")
+    model = f"""(float[1,2,M,N] x) => ({results}) {{ y {", at" * (op == "MaxPool")} =
+        {op}<kernel_shape = [3, 2], dilations = [2, 2], strides = [1, 6], auto_pad = "{auto_pad}">(x) }}"""
+    rng = np.random.default_rng(0)
+    check(model, [{"x": rng.standard_normal((1, 2, 8, n), np.float32)} for n in (17, 18)], opset=22)
+
+
+@pytest.mark.parametrize("op", ["AveragePool", "LpPool"])
+def test_same_padding_centres_windows_that_leave_gaps(check_node, op):
+    check_node(op, (1, 2, 8), kernel_shape=[2], strides=[4], auto_pad="SAME_UPPER")

@@ -3,7 +3,7 @@
 
 #include "mil/ops/elementwise.h"
 #include "mil/ops/tensor.h"
-#include "onnx/ops/window.h"
+#include "onnx/ops/many_axes.h"
 
 namespace coreml_ep::onnx {
 namespace {
@@ -39,7 +39,47 @@ bool crops_everything(const Shape& x, const Window& w) {
   return false;
 }
 
+Value add_first_axis(const Shape& sizes, Value y, const Shape& x, const Window& w);
+
+// Adds up the blocks x [N, C · taps, positions...] in an image of `sizes`.
+Value col2im_to(const Shape& sizes, Value x, Window w) {
+  if (w.axes() > kMaxWindowAxes) {
+    const Value y = col2im_to(sizes.from(1), first_axis_into_batch(x), without_first_axis(w));
+    return add_first_axis(sizes, y, x.shape(), w);
+  }
+  const Ints beyond = crop_to(sizes, x.shape(), w);
+  if (crops_everything(x.shape(), w)) {
+    Shape shape{x.dim(0), x.dim(1) / mil::product(w.kernel)};
+    shape.append(sizes);
+    return mil::broadcast_to(mil::like(x, 0), shape);
+  }
+  return pad_last_axes(mil::col2im(x, w.kernel, w.strides, w.pad, w.dilations), beyond);
+}
+
+// Completes y [N · positions, C · taps, ...], in which the blocks of `x` are added up along all axes but the
+// first.
+Value add_first_axis(const Shape& sizes, Value y, const Shape& x, const Window& w) {
+  const int64_t rest = mil::product(sizes.from(1));
+  const Value blocks = first_axis_from_batch(mil::reshape(y, {y.dim(0), y.dim(1), rest}), x[0], x[2]);
+  const Window first{{w.kernel[0], 1}, {w.strides[0], 1}, {w.pad[0], w.pad[1], 0, 0}, {w.dilations[0], 1}};
+  const Value image = col2im_to({sizes[0], rest}, blocks, first);
+  Shape shape = image.shape().first(2);
+  shape.append(sizes);
+  return mil::reshape(image, shape);
+}
+
+Value plus_channel_bias(Value y, Value bias) {
+  return bias ? y + mil::along_axis(mil::reshape(bias, {y.dim(1)}), 1, y.rank()) : y;
+}
+
 Value conv_transpose_to(const Shape& sizes, Value x, Value weight, Value bias, Window w, int64_t groups) {
+  if (w.axes() > kMaxWindowAxes) {
+    Shape filters{weight.dim(0), weight.dim(1) * weight.dim(2)};
+    filters.append(weight.shape().from(3));
+    const Value y = conv_transpose_to(sizes.from(1), first_axis_into_batch(x), mil::reshape(weight, filters),
+                                      /*bias=*/{}, without_first_axis(w), groups);
+    return plus_channel_bias(add_first_axis(sizes, y, x.shape(), w), bias);
+  }
   const Ints beyond = crop_to(sizes, x.shape(), w);
   if (crops_everything(x.shape(), w)) {
     Shape shape{x.dim(0), weight.dim(1) * groups};
@@ -51,7 +91,7 @@ Value conv_transpose_to(const Shape& sizes, Value x, Value weight, Value bias, W
   }
   const Value y =
       pad_last_axes(mil::conv_transpose(x, weight, {}, w.strides, w.pad, w.dilations, groups), beyond);
-  return bias ? y + mil::along_axis(mil::reshape(bias, {y.dim(1)}), 1, y.rank()) : y;
+  return plus_channel_bias(y, bias);
 }
 
 Emitter conv_transpose(Node& node) {
@@ -85,15 +125,12 @@ Emitter col2im(Node& node) {
   node.needs_value(1);
   node.needs_value(2);
   if (!mil::is_float(node.input_type(0))) node.refuse("Core ML convolves only floats");
-  const auto& declared = node.input(1).shape;
-  if (declared && declared->size() == 1 && (*declared)[0] > 3)
-    node.refuse("Core ML slides windows over at most three axes");
   return [attributes = WindowAttributes(node)](Builder&, Inputs in) {
     const Value x = in[0];
     const Shape image = in[1].ints();
     Shape shape{x.dim(0), 1};
     shape.append(image);
-    Window w = attributes.as_written(shape, in[2].ints());
+    const Window w = attributes.as_written(shape, in[2].ints());
     const int64_t taps = mil::product(w.kernel);
     const Shape blocks = mil::window_output(image, w.kernel, w.strides, w.pad, w.dilations);
     if (x.rank() != 3 || x.dim(1) % taps != 0 || x.dim(2) != mil::product(blocks)) {
@@ -101,11 +138,7 @@ Emitter col2im(Node& node) {
     }
     Shape columns = x.shape().first(2);
     columns.append(blocks);
-    const Ints beyond = crop_to(image, columns, w);
-    shape[1] = x.dim(1) / taps;
-    if (crops_everything(columns, w)) return mil::broadcast_to(mil::like(x, 0), shape);
-    return pad_last_axes(mil::col2im(mil::reshape(x, columns), w.kernel, w.strides, w.pad, w.dilations),
-                         beyond);
+    return col2im_to(image, mil::reshape(x, columns), w);
   };
 }
 

@@ -1,11 +1,11 @@
-// Pooling and unpooling. MIL's pools have no dilation and give no indices, so pools with either combine
-// strided slices, one axis at a time.
+// Pooling and unpooling. MIL's pools have no dilation, no indices and at most three axes, so other pools
+// combine strided slices, one axis at a time.
 #include <cmath>
 
 #include "mil/ops/convolution.h"
 #include "mil/ops/reduction.h"
 #include "mil/ops/tensor.h"
-#include "onnx/ops/window.h"
+#include "onnx/ops/many_axes.h"
 
 namespace coreml_ep::onnx {
 namespace {
@@ -14,8 +14,13 @@ namespace {
 struct Pool : Window {
   Ints overhang;  // laid out as `pad` is
   Shape sizes;    // of the output
+  Ints skipped;   // by axis, the elements before the first window
 
-  bool dilated() const { return dilations != Ints(axes(), 1); }
+  bool needs_slices() const { return dilations != Ints(axes(), 1) || axes() > kMaxWindowAxes; }
+  Value without_skipped(Value x) const {
+    for (size_t axis = 0; axis < axes(); ++axis) x = mil::slice(x, 2 + axis, skipped[axis], x.dim(2 + axis));
+    return x;
+  }
   bool empty() const { return mil::product(sizes) == 0; }
   Value empty_output(Value x, DType dtype) const {
     Shape shape = x.shape().first(2);
@@ -45,16 +50,16 @@ struct Pool : Window {
 
 class PoolAttributes : WindowAttributes {
  public:
-  explicit PoolAttributes(Node& node) : WindowAttributes(node), ceil_mode_(node.flag("ceil_mode")) {
-    if (pads_to_same() && std::ranges::any_of(node.ints("dilations"), [](int64_t d) { return d != 1; })) {
-      node.refuse("ONNX and ONNX Runtime disagree on the size of a dilated pool with SAME padding");
-    }
-  }
+  explicit PoolAttributes(Node& node)
+      : WindowAttributes(node),
+        ceil_mode_(node.flag("ceil_mode")),
+        odd_first_(node.text("auto_pad", "") == "SAME_LOWER") {}
 
   Pool pool(Value x) const {
-    Pool p{over(x.shape(), kernel_shape())};
+    Pool p{as_written(x.shape(), kernel_shape())};
     p.overhang.resize(p.pad.size());
     for (size_t i = 0; i < p.axes(); ++i) {
+      if (pads_to_same()) pad_to_same(p, i, x.dim(2 + i));
       const int64_t end = p.pad[2 * i] + x.dim(2 + i), room = end + p.pad[2 * i + 1] - p.extent(i);
       // As in ONNX Runtime, the division rounds towards zero, so a window may be a little too large.
       int64_t steps = room / p.strides[i];
@@ -62,7 +67,11 @@ class PoolAttributes : WindowAttributes {
       // ceil_mode adds no window that would start in the trailing padding.
       if (ceil_mode_ && room > 0 && mil::round_up(room, p.strides[i]) < end)
         steps = mil::ceil_div(room, p.strides[i]);
-      p.overhang[2 * i + 1] = std::max<int64_t>(steps * p.strides[i] - room, 0);
+      p.skipped.push_back(std::max<int64_t>(-p.pad[2 * i], 0));
+      const int64_t unread = std::max<int64_t>(-p.pad[2 * i + 1], 0);
+      p.pad[2 * i] += p.skipped[i];
+      p.pad[2 * i + 1] += unread;
+      p.overhang[2 * i + 1] = std::max<int64_t>(steps * p.strides[i] - room - unread, 0);
       p.pad[2 * i + 1] += p.overhang[2 * i + 1];
       p.sizes.push_back(steps + 1);
     }
@@ -70,7 +79,16 @@ class PoolAttributes : WindowAttributes {
   }
 
  private:
-  bool ceil_mode_;
+  // ONNX Runtime pads as if there were no dilation, so a dilated pool is smaller than ONNX specifies. Its
+  // padding is negative where the stride is longer than the kernel.
+  void pad_to_same(Window& w, size_t axis, int64_t size) const {
+    const int64_t total =
+        (mil::ceil_div(size, w.strides[axis]) - 1) * w.strides[axis] + w.kernel[axis] - size;
+    w.pad[2 * axis] = (odd_first_ ? total + 1 : total) / 2;
+    w.pad[2 * axis + 1] = total - w.pad[2 * axis];
+  }
+
+  bool ceil_mode_, odd_first_;
 };
 
 // Each element's offset within its channel, as [1, 1, ...].
@@ -85,7 +103,8 @@ Value offsets_in_channel(Builder& b, const Shape& sizes, bool column_major) {
 // order.
 Outputs maxima_and_indices(Builder& b, Value x, const Pool& p, bool column_major) {
   const Shape sizes = spatial_sizes(x.shape());
-  Value index = offsets_in_channel(b, sizes, column_major);
+  Value index = p.without_skipped(offsets_in_channel(b, sizes, column_major));
+  x = p.without_skipped(x);
   for (size_t axis = p.axes(); axis-- > 0;) {
     const Value values = p.padded(x, axis, -INFINITY), indices = p.padded(index, axis, -1);
     x = p.tap(values, axis, 0);
@@ -113,8 +132,9 @@ Emitter max_pool(Node& node) {
     const Pool p = attributes.pool(x);
     if (p.empty()) return Outputs{p.empty_output(x, in[0].dtype()), p.empty_output(x, DType::int64)};
     Outputs out = wants_indices ? maxima_and_indices(b, x, p, column_major)
-                  : p.dilated() ? Outputs(p.fold(x, mil::maximum, -INFINITY))
-                                : Outputs(mil::max_pool(x, p.kernel, p.strides, p.pad));
+                  : p.needs_slices()
+                      ? Outputs(p.fold(p.without_skipped(x), mil::maximum, -INFINITY))
+                      : Outputs(mil::max_pool(p.without_skipped(x), p.kernel, p.strides, p.pad));
     out[0] = mil::cast(out[0], in[0].dtype());
     return out;
   };
@@ -122,7 +142,7 @@ Emitter max_pool(Node& node) {
 
 // The mean over the whole window, with all padding as zeros.
 Value window_mean(Value x, const Pool& p) {
-  if (!p.dilated())
+  if (!p.needs_slices())
     return mil::avg_pool(x, p.kernel, p.strides, p.pad, /*exclude_padding_from_average=*/false);
   return p.fold(x / static_cast<double>(mil::product(p.kernel)), mil::add, 0);
 }
@@ -134,6 +154,7 @@ Emitter average_pool(Node& node) {
     Value x = in[0];
     Pool p = attributes.pool(x);
     if (p.empty()) return p.empty_output(x, x.dtype());
+    x = p.without_skipped(x);
     if (count_padding) {
       if (p.overhang == Ints(p.pad.size(), 0)) return window_mean(x, p);
       // The overhang never counts, so the padding that does count becomes data.
@@ -141,7 +162,7 @@ Emitter average_pool(Node& node) {
       x = pad_last_axes(x, p.pad);
       p.pad = p.overhang;
     }
-    if (!p.dilated())
+    if (!p.needs_slices())
       return mil::avg_pool(x, p.kernel, p.strides, p.pad, /*exclude_padding_from_average=*/true);
     const Value ones = mil::with_rank(mil::full(mil::like(x, 1), spatial_sizes(x.shape())), x.rank());
     return p.fold(x, mil::add, 0) / mil::maximum(p.fold(ones, mil::add, 0), mil::like(x, 1));
@@ -165,7 +186,8 @@ Emitter lp_pool(Node& node) {
     const Pool pool = attributes.pool(in[0]);
     if (pool.empty()) return pool.empty_output(in[0], in[0].dtype());
     const auto taps = static_cast<double>(mil::product(pool.kernel));
-    return p_norm(in[0], p, [&](Value powers) { return window_mean(powers, pool) * taps; });
+    return p_norm(pool.without_skipped(in[0]), p,
+                  [&](Value powers) { return window_mean(powers, pool) * taps; });
   };
 }
 

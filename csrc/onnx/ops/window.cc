@@ -1,8 +1,10 @@
 #include "onnx/ops/window.h"
 
 #include "mil/ops/convolution.h"
+#include "mil/ops/elementwise.h"
 #include "mil/ops/tensor.h"
 #include "onnx/choice.h"
+#include "onnx/ops/many_axes.h"
 
 namespace coreml_ep::onnx {
 namespace {
@@ -22,12 +24,7 @@ Ints checked(std::string_view name, const Ints& values, size_t count, int64_t le
 
 WindowAttributes::WindowAttributes(Node& node)
     : written_{node.ints("kernel_shape"), node.ints("strides"), node.ints("pads"), node.ints("dilations")},
-      auto_pad_(choice<AutoPad>(node, "auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"})) {
-  const auto& declared = node.input(0).shape;
-  if (written_.kernel.size() > 3 || (declared && declared->size() > 5)) {
-    node.refuse("Core ML slides windows over at most three axes");
-  }
-}
+      auto_pad_(choice<AutoPad>(node, "auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"})) {}
 
 Window WindowAttributes::as_written(const Shape& x, const Ints& kernel) const {
   const size_t axes = spatial_sizes(x).size();
@@ -65,8 +62,10 @@ Window ConvAttributes::window(Value x, Value weight) const {
 }
 
 Value ConvAttributes::convolve(Value x, Value weight, Value bias) const {
-  const Window w = window(x, weight);
-  return mil::conv(x, weight, bias, w.strides, w.pad, w.dilations, groups);
+  const auto conv = [&](Value image, Value filters, const Window& w) {
+    return mil::conv(image, filters, bias, w.strides, w.pad, w.dilations, groups);
+  };
+  return convolve_any_axes(x, weight, window(x, weight), like(x, 0), conv);
 }
 
 Shape spatial_sizes(const Shape& x) {
