@@ -83,11 +83,25 @@ def test_linear_results_are_truncated_to_the_same_integers(check_node, dtype, ma
     check_node("Resize", x, None, scales, mode="linear", coordinate_transformation_mode=mapping)
 
 
-def test_antialiasing_of_integers_stays_with_onnx_runtime(check):
-    graph = """(uint8[1,1,20,20] x) => (uint8[] y) <float[4] scales = {1, 1, 0.6, 0.7}> {
-        y = Resize<mode = "linear", antialias = 1>(x, , scales) }"""
-    check(graph, partitions=0, left=["Resize"])
-
-
 def test_scales_fed_at_run_time(check_node):
     check_node("Resize", IMAGE, None, np.array([1, 1, 1.5, 2]), mode="linear")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_antialiased_integers_are_rounded_as_in_onnx_runtime(check_node, seed):
+    rng = np.random.default_rng(seed)
+    dtype = [np.uint8, np.int32, np.int8][seed % 3]
+    rank, axes = [(4, [2, 3]), (4, [1, 2]), (2, [0, 1]), (3, [0, 1, 2])][seed % 4]
+    shape = [rng.integers(5, 30) if axis in axes else 2 for axis in range(rank)]
+    sizes = [int(rng.integers(2, 20)) if axis in axes else 2 for axis in range(rank)]
+    check_node(
+        "Resize",
+        rng.integers(-(10**5), 10**5, shape).astype(dtype),
+        None,
+        None,
+        sizes,
+        antialias=1,
+        mode="linear" if rank == 3 else rng.choice(["linear", "cubic"]),
+        exclude_outside=rng.integers(2),
+        coordinate_transformation_mode=rng.choice(["half_pixel", "asymmetric", "align_corners"]),
+    )

@@ -7,6 +7,7 @@
 #include "mil/ops/interpolation.h"
 #include "mil/ops/tensor.h"
 #include "onnx/choice.h"
+#include "onnx/ops/antialiased_integers.h"
 #include "onnx/ops/integer_resize.h"
 
 namespace coreml_ep::onnx {
@@ -143,10 +144,11 @@ Value resize_nearest(Builder& b, Value x, const Method& m, const std::vector<Axi
   return factors[0] * factors[1] == 1 ? x : mil::upsample_nearest_neighbor(x, factors[1], factors[0]);
 }
 
-double filter_weight(const Method& m, double distance) {
-  const double d = std::abs(distance), a = m.cubic_a;
-  if (m.filter == Filter::linear) return std::max(1 - d, 0.0);
-  if (d <= 1) return ((a + 2) * d - (a + 3)) * d * d + 1;
+template <class Real>
+Real filter_weight(const Method& m, Real distance) {
+  const Real d = std::abs(distance), a = m.cubic_a;
+  if (m.filter == Filter::linear) return std::max<Real>(1 - d, 0);
+  if (d < 1) return ((a + 2) * d - (a + 3)) * d * d + 1;
   return d < 2 ? (((d - 5) * d + 8) * d - 4) * a : 0;
 }
 
@@ -175,6 +177,13 @@ Value resample_axis(Builder& b, Value x, const Method& m, const AxisChange& c) {
                           mil::cast(b.floats(shape, weights), x.dtype()), c.axis);
 }
 
+ResizedAxis sources_along(const Method& m, const AxisChange& c) {
+  std::vector<float> sources(c.to);
+  for (int64_t i = 0; i < c.to; ++i)
+    sources[i] = c.changes() ? source_of(m.mapping, c, i) : static_cast<float>(i);
+  return {c.axis, std::move(sources)};
+}
+
 // ONNX Runtime interpolates over the two axes of an image or the three of a volume, even if one keeps its
 // size.
 Value resize_integers_linearly(Value x, const Method& m, const std::vector<AxisChange>& changes) {
@@ -186,18 +195,26 @@ Value resize_integers_linearly(Value x, const Method& m, const std::vector<AxisC
     const auto change = change_of(axis);
     if (change == changes.end() && axis < begin) continue;
     const AxisChange c = change == changes.end() ? AxisChange{axis, x.dim(axis), x.dim(axis)} : *change;
-    std::vector<float> sources(c.to);
-    for (int64_t i = 0; i < c.to; ++i) {
-      sources[i] = c.changes() ? source_of(m.mapping, c, i) : static_cast<float>(i);
-    }
-    axes.push_back({axis, std::move(sources)});
+    axes.push_back(sources_along(m, c));
   }
   return resize_integers(x, axes,
                          /*fixed_point=*/channels_last && axes.size() == 2 && bits_of(x.dtype()) == 8);
 }
 
+// ONNX Runtime starts with the last axis, and leaves out one that keeps its size.
+Value resize_integers_antialiased(Value x, const Method& m, std::vector<AxisChange> changes) {
+  const AntialiasFilter filter{[&](float distance) { return filter_weight(m, distance); },
+                               m.filter == Filter::cubic ? 2.0F : 1.0F, m.exclude_outside};
+  std::ranges::sort(changes, std::greater(), &AxisChange::axis);
+  for (const AxisChange& c : changes) {
+    if (c.from != c.to) x = antialias_integers(x, sources_along(m, c), c.scale, filter);
+  }
+  return x;
+}
+
 Value resize_smoothly(Builder& b, Value x, const Method& m, const std::vector<AxisChange>& changes) {
   const DType dtype = x.dtype();
+  if (!mil::is_float(dtype) && m.antialias) return resize_integers_antialiased(x, m, changes);
   if (!mil::is_float(dtype) && m.filter == Filter::linear) return resize_integers_linearly(x, m, changes);
   if (!mil::is_float(dtype)) x = mil::cast(x, DType::fp32);
   for (const AxisChange& c : changes) x = resample_axis(b, x, m, c);
@@ -273,9 +290,6 @@ bool has_elements(Value x) { return x && x.count() > 0; }
 // The scales are an attribute before opset 9, and the second input before opset 11.
 Emitter resize(Node& node) {
   const Method method = read_method(node);
-  if (method.antialias && method.filter != Filter::nearest && !mil::is_float(node.input_type(0))) {
-    node.refuse("antialiasing would round its integers in another way");
-  }
   const auto aspect =
       choice<Aspect>(node, "keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
   const Ints axes = node.ints("axes");
