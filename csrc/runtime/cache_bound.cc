@@ -4,6 +4,7 @@
 #include <map>
 
 #include "onnx/ops/group_query_attention.h"
+#include "onnx/ops/sparse_attention.h"
 
 namespace coreml_ep::runtime {
 namespace {
@@ -11,8 +12,15 @@ namespace {
 using enum onnx::GroupQuery::Input;
 using onnx::GraphNode;
 
+bool is_sparse(const GraphNode& node) { return node.op_type == "SparseAttention"; }
+
 bool is_attention(const GraphNode& node) {
-  return node.domain == "com.microsoft" && node.op_type == "GroupQueryAttention";
+  return node.domain == "com.microsoft" && (node.op_type == "GroupQueryAttention" || is_sparse(node));
+}
+
+// Both operators have their pasts at the same places, but not this input.
+size_t total_input(const GraphNode& attention) {
+  return is_sparse(attention) ? size_t{onnx::BlockSparse::kTotalLength} : size_t{kTotalLength};
 }
 
 int input_of(const GraphNode& node, size_t i) { return i < node.inputs.size() ? node.inputs[i] : -1; }
@@ -61,7 +69,7 @@ class CacheBound::Proof {
   enum class Carries : uint8_t { mask, mask_shape, total };
 
   bool follow(const GraphNode& node, size_t input, Carries carried) {
-    if (is_attention(node)) return carried == Carries::total && input == kTotalLength && admit(node);
+    if (is_attention(node)) return carried == Carries::total && input == total_input(node) && admit(node);
     if (input != 0 || !node.domain.empty() || node.outputs.empty()) return false;
     const std::string& op = node.op_type;
     const auto gives = [&](Carries result) { return carried_.emplace(node.outputs[0], result).second; };
@@ -90,9 +98,13 @@ class CacheBound::Proof {
       if (found != graph_.inputs.end()) list.push_back(found - graph_.inputs.begin());
       return found != graph_.inputs.end();
     };
-    if (input_of(node, kBias) >= 0) return false;
-    if (input_of(node, kPositions) >= 0 && !note(kPositions, bound_.positions_)) return false;
-    if (attribute_of<int64_t>(node, "sliding_window_cache").value_or(0) != 0) return true;
+    if (!is_sparse(node)) {
+      // A bias and the scores have a column for each of the total's keys.
+      if (input_of(node, kBias) >= 0 || attribute_of<int64_t>(node, "qk_output").value_or(0) != 0)
+        return false;
+      if (input_of(node, kPositions) >= 0 && !note(kPositions, bound_.positions_)) return false;
+      if (attribute_of<int64_t>(node, "sliding_window_cache").value_or(0) != 0) return true;
+    }
     // A layer that reads an earlier layer's cache finds the room that that one had.
     const auto has_room = [&](size_t past) {
       return std::ranges::count(presents_, input_of(node, past)) > 0 || note(past, bound_.caches_);
@@ -123,7 +135,7 @@ class CacheBound::Proof {
 std::optional<CacheBound> CacheBound::find(const onnx::Graph& graph) {
   const auto attention = std::ranges::find_if(graph.nodes, is_attention);
   if (attention == graph.nodes.end()) return std::nullopt;
-  int value = input_of(*attention, kTotalLength);
+  int value = input_of(*attention, total_input(*attention));
   bool is_mask = false;
   for (auto node = std::make_reverse_iterator(attention); node != graph.nodes.rend(); ++node) {
     if (node->inputs.empty() || std::ranges::count(node->outputs, value) == 0) continue;

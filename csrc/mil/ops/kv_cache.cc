@@ -5,6 +5,7 @@
 #include "mil/builder.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/reduction.h"
+#include "mil/ops/shown_attention.h"
 #include "mil/ops/tensor.h"
 
 namespace coreml_ep::mil {
@@ -12,7 +13,7 @@ namespace {
 
 using enum CachedAttention::Operand;
 
-const OpFamily kFamily{&extend_cache, &cached_attention};
+const OpFamily kFamily{&extend_cache, &cached_attention, &shown_attention};
 
 void check_counts(Value counts, int64_t batch) {
   if (counts && counts.type() != Type{DType::int32, {batch}})
@@ -65,6 +66,42 @@ Sight sight_of(const Op& op, Value lengths) {
   return sight;
 }
 
+// The stages of cached_attention. All but the output broadcast to [B, H, S, rows].
+struct WrittenOut {
+  Value visible, blind, scores, weights, output;
+};
+
+WrittenOut write_out(const Op& op) {
+  const Value query = transpose(op[kQuery], {0, 2, 1, 3}), zero = like(query, 0);
+  const int64_t rows = op.integer("rows");
+  const auto in_use = [&](int cache, int scale) {
+    return as_numbers(slice(op[cache], 2, 0, rows), op[scale], query.dtype());
+  };
+  const Value row = arange(query.builder(), rows);
+  const Value lengths = along_axis(minimum(op[kLengths], like(row, rows)), 0, 4);
+
+  // A query that sees no key is shown one, so that no NaN arises on the way to its zeros.
+  const auto [first, end] = sight_of(op, lengths);
+  const Value blind = less_equal(end, first ? first : like(end, 0));
+  const Value last = maximum(end - 1, like(end, 0));
+  Value visible = less_equal(row, last);
+  if (first) visible = logical_and(visible, greater_equal(row, minimum(first, last)));
+
+  Value scores = attention_scores(query, in_use(kKeys, kKeyScale), op.real("scale"));
+  if (const double softcap = op.real("softcap"); softcap > 0) scores = tanh(scores / softcap) * softcap;
+  if (op[kBias]) scores = scores + op[kBias];
+  Value masked = select(visible, scores, like(scores, -INFINITY));
+  if (op[kSink]) {
+    const Shape column{query.dim(0), query.dim(1), query.dim(2), 1};
+    masked = concat({masked, broadcast_to(along_axis(op[kSink], 1, 4), column)}, 3);
+  }
+  // A weight of 0 does not hide a NaN in a row that holds no token.
+  const Value values = select(less(unsqueeze(row, 1), lengths), in_use(kValues, kValueScale), zero);
+  const Value weights = slice(softmax(masked, 3), 3, 0, rows);
+  const Value y = select(blind, zero, weigh_values(weights, values));
+  return {visible, blind, scores, weights, transpose(y, {0, 2, 1, 3})};
+}
+
 }  // namespace
 
 void detail::extend_cache_type(const Op& op, OutputTypes& out) {
@@ -107,6 +144,12 @@ void detail::cached_attention_type(const Op& op, OutputTypes& out) {
   out.add(dtype, {q[0], q[1], q[2], cache_depth(op[kValues])});
 }
 
+void detail::shown_attention_type(const Op& op, OutputTypes& out) {
+  cached_attention_type(op, out);
+  const Value query = op[kQuery];
+  out.add(query.dtype(), {query.dim(0), query.dim(2), query.dim(1), op.integer("rows")});
+}
+
 // Each row of the result is gathered from the past rows, the fresh ones and one of zeros.
 Values detail::expand_extend_cache(const Op& op) {
   const Value fresh = op[0], past = op[1];
@@ -125,34 +168,12 @@ Values detail::expand_extend_cache(const Op& op) {
   return {gather(source, starts + select(less(row, kept), earlier, later), 0)};
 }
 
-Values detail::expand_cached_attention(const Op& op) {
-  const Value query = transpose(op[kQuery], {0, 2, 1, 3}), zero = like(query, 0);
-  const int64_t rows = op.integer("rows");
-  const auto in_use = [&](int cache, int scale) {
-    return as_numbers(slice(op[cache], 2, 0, rows), op[scale], query.dtype());
-  };
-  const Value row = arange(query.builder(), rows);
-  const Value lengths = along_axis(minimum(op[kLengths], like(row, rows)), 0, 4);
+Values detail::expand_cached_attention(const Op& op) { return {write_out(op).output}; }
 
-  // A query that sees no key is shown one, so that no NaN arises on the way to its zeros.
-  const auto [first, end] = sight_of(op, lengths);
-  const Value blind = less_equal(end, first ? first : like(end, 0));
-  const Value last = maximum(end - 1, like(end, 0));
-  Value visible = less_equal(row, last);
-  if (first) visible = logical_and(visible, greater_equal(row, minimum(first, last)));
-
-  Value scores = attention_scores(query, in_use(kKeys, kKeyScale), op.real("scale"));
-  if (const double softcap = op.real("softcap"); softcap > 0) scores = tanh(scores / softcap) * softcap;
-  if (op[kBias]) scores = scores + op[kBias];
-  scores = select(visible, scores, like(scores, -INFINITY));
-  if (op[kSink]) {
-    const Shape column{query.dim(0), query.dim(1), query.dim(2), 1};
-    scores = concat({scores, broadcast_to(along_axis(op[kSink], 1, 4), column)}, 3);
-  }
-  // A weight of 0 does not hide a NaN in a row that holds no token.
-  const Value values = select(less(unsqueeze(row, 1), lengths), in_use(kValues, kValueScale), zero);
-  const Value y = weigh_values(slice(softmax(scores, 3), 3, 0, rows), values);
-  return {transpose(select(blind, zero, y), {0, 2, 1, 3})};
+Values detail::expand_shown_attention(const Op& op) {
+  const WrittenOut all = write_out(op);
+  const Value shown = op.flag("after_softmax") ? all.weights : all.scores;
+  return {all.output, select(logical_and(all.visible, logical_not(all.blind)), shown, like(shown, 0))};
 }
 
 }  // namespace coreml_ep::mil

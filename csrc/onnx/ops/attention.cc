@@ -30,6 +30,13 @@ Value merge_heads(Value x) {
   return mil::reshape(mil::transpose(x, {0, 2, 1, 3}), {x.dim(0), x.dim(2), x.dim(1) * x.dim(3)});
 }
 
+std::array<Value, 3> grouped_heads(Value query, Value key, Value value, int64_t heads, int64_t groups) {
+  if (key) return {with_heads(query, heads), with_heads(key, groups), with_heads(value, groups)};
+  const Value all = with_heads(query, heads + 2 * groups);
+  return {slice(all, 2, 0, heads), slice(all, 2, heads, heads + groups),
+          slice(all, 2, heads + groups, all.dim(2))};
+}
+
 Value after_past(Value past, Value x) { return past ? mil::concat({past, x}, 2) : x; }
 
 Value write_rows(Value cache, Value rows, Value starts, int64_t axis, bool circular) {
@@ -228,8 +235,8 @@ Emitter rotary_embedding(Node& node) {
 Emitter contrib_rotary_embedding(Node& node) {
   const int64_t heads = node.integer("num_heads", 0), rotated = node.integer("rotary_embedding_dim", 0);
   const bool interleaved = node.flag("interleaved");
-  if (node.flag("is_packed_batching")) node.refuse("its batch is packed");
-  if (node.real("scale", 1) != 1) node.refuse("it scales its positions");
+  node.ignore("is_packed_batching");  // it only allows more tokens than the tables have rows
+  node.ignore("scale");               // as ONNX Runtime does
   return [=](Builder& b, Inputs in) {
     const Value x = in[0], cos = in[2], sin = in[3];
     expect_rank(cos, 2, "cos_cache");

@@ -14,6 +14,8 @@ void expect_rank(Value x, int64_t rank, const char* name);
 Value with_heads(Value x, int64_t heads);   // [B, S, heads * size] as [B, S, heads, size]
 Value split_heads(Value x, int64_t heads);  // the same, with the heads before the sequence
 Value merge_heads(Value x);
+// Query, key and value as [B, S, heads or groups, size]. Without a key, `query` holds all three side by side.
+std::array<Value, 3> grouped_heads(Value query, Value key, Value value, int64_t heads, int64_t groups);
 Value after_past(Value past, Value x);  // joined along the sequence; `past` may be null
 
 // `cache` with `rows` written along `axis`, from starts[i] on in entry i of its first axis. With `circular`

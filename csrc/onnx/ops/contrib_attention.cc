@@ -1,4 +1,6 @@
 // The attention operators that ONNX Runtime's optimisers and model builders put into exports.
+#include <cfloat>
+
 #include "mil/ops/elementwise.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/tensor.h"
@@ -74,7 +76,8 @@ class SelfAttention {
         has_present_(node.has_output(1)),
         shares_buffer_(node.flag("past_present_share_buffer")) {
     if (!sizes_.empty() && sizes_.size() != 3) node.refuse("its qkv_hidden_sizes are not three");
-    if (node.flag("do_rotary")) node.refuse("it rotates without tables");
+    // ONNX Runtime's Attention fails with this flag, and its QAttention ignores it.
+    if (node.flag("do_rotary") && node.op_type() == "Attention") node.refuse("it rotates without tables");
     if (node.has_input(mask) && node.input(mask).shape && node.input(mask).shape->size() == 4) {
       node.refuse("its mask has rank 4");
     }
@@ -167,6 +170,13 @@ Outputs attend_by_heads(const MaskedHeads& masked, const HeadOperands& in, bool 
     start += part.dim(-1);
     part = split_heads(part, masked.heads);
   }
+  const auto with_scores = [](const Attention& attention, Value present_key, Value present_value) {
+    const Attention::Stages stages = attention.written_out();
+    // ONNX Runtime hides a later key with the lowest number, not with infinity.
+    const Value scores =
+        attention.is_causal() ? mil::maximum(stages.masked, like(stages.masked, -FLT_MAX)) : stages.masked;
+    return Outputs{merge_heads(stages.output), present_key, present_value, scores};
+  };
   if (in.past_key && in.past_length) {
     const Value past = past_lengths(in.past_length, parts[0].dim(0));
     const Value keys = write_rows(in.past_key, parts[1], past, /*axis=*/2);
@@ -174,23 +184,29 @@ Outputs attend_by_heads(const MaskedHeads& masked, const HeadOperands& in, bool 
     const auto seen = [&](Value cache) {
       return in.beams && parts[0].dim(2) == 1 ? follow_beams(cache, in.beams, past) : cache;
     };
-    const Value y =
-        masked.attend_to_cache(parts[0], seen(keys), seen(values), past, parts[1].dim(2), in.mask, in.bias);
+    const int64_t added = parts[1].dim(2);
+    if (shows_scores) {
+      const int64_t earlier = in.past_length.integer();
+      if (earlier < 0 || earlier + added > keys.dim(2))
+        fail("a cache of ", keys.dim(2), " rows cannot take ", added, " after ", earlier);
+      const auto in_use = [&](Value cache) { return slice(seen(cache), 2, 0, earlier + added); };
+      return with_scores(masked.attend(parts[0], in_use(keys), in_use(values), earlier, in.mask, in.bias),
+                         keys, values);
+    }
+    const Value y = masked.attend_to_cache(parts[0], seen(keys), seen(values), past, added, in.mask, in.bias);
     return {merge_heads(y), keys, values};
   }
   const Value key = after_past(in.past_key, parts[1]), value = after_past(in.past_value, parts[2]);
   const Attention attention =
       masked.attend(parts[0], key, value, in.past_key ? in.past_key.dim(2) : 0, in.mask, in.bias);
-  if (!shows_scores) return {merge_heads(attention.output()), key, value};
-  const Attention::Stages stages = attention.written_out();
-  return {merge_heads(stages.output), key, value, stages.masked};
+  return shows_scores ? with_scores(attention, key, value)
+                      : Outputs{merge_heads(attention.output()), key, value};
 }
 
-// Whether the node outputs its scores. With a shared past, their shape would depend on the data.
+// Whether the node outputs its scores. The length of a shared past then decides their shape.
 bool shows_scores(Node& node, size_t past, size_t past_length) {
   if (node.has_input(past) != node.has_input(past + 1)) node.refuse("it has only one past");
-  if (node.has_output(3) && node.has_input(past) && node.has_input(past_length))
-    node.refuse("it outputs its scores for a past that shares its buffer");
+  if (node.has_output(3) && node.has_input(past)) node.needs_value(past_length);
   return node.has_output(3);
 }
 

@@ -7,6 +7,7 @@
 #include "mil/ops/kv_cache.h"
 #include "mil/ops/reduction.h"
 #include "mil/ops/rotary.h"
+#include "mil/ops/shown_attention.h"
 #include "mil/ops/tensor.h"
 #include "onnx/ops/attention.h"
 
@@ -72,7 +73,12 @@ class GroupQueryAttention {
     if (node.has_input(kPastKey) != node.has_input(kPastValue)) node.refuse("it has only one past");
     if (holds_a_window_ && (window_ < 0 || !causal_ || !node.has_input(kPastKey)))
       node.refuse("its cache holds a window, but it lacks a past or a causal window");
-    if (node.integer("qk_output", 0) != 0 || node.has_output(3)) node.refuse("it outputs its scores");
+    const int64_t shown = node.integer("qk_output", 0);
+    if (shown < 0 || shown > 2 || (shown != 0) != node.has_output(3))
+      node.refuse("its qk_output, ", shown, ", does not match its outputs");
+    shown_ = static_cast<Shown>(shown);
+    if (shown_ != Shown::nothing && holds_a_window_)
+      node.refuse("it outputs scores for a cache that holds a window");
     for (size_t i = kQueryLengths + 1; i < node.input_count(); ++i) {
       if (node.has_input(i)) node.refuse("its input ", node.input(i).name, " is not supported");
     }
@@ -82,7 +88,7 @@ class GroupQueryAttention {
   }
 
   Outputs operator()(Builder& b, Inputs in) const {
-    auto [query, key, value] = projections(in);
+    auto [query, key, value] = grouped_heads(in[kQuery], in[kKey], in[kValue], heads_, groups_);
     const int64_t length = query.dim(1), total = in[kTotalLength].integer();
     const bool adds_keys = key.dim(1) > 0;  // a layer may read another's cache instead
     if (total < length && !in[kQueryLengths])
@@ -127,14 +133,28 @@ class GroupQueryAttention {
     // window on until it is empty. Its other kernel stops the window at the last token.
     const bool slides_on = query.dtype() == DType::fp32 && softcap_ == 0 && !sink;
     const double scale = scale_ != 0 ? scale_ : 1 / std::sqrt(static_cast<double>(depth));
-    const Value y =
-        mil::cached_attention(query, keys.attended, values.attended, keys.start, keys.length,
-                              bias_for(in[kBias], keys, tokens), sink, key_scale, value_scale, keys.rows,
-                              scale, softcap_, causal_, causal_ && window_ > 0 ? window_ : 0, slides_on);
-    return {mil::reshape(y, {y.dim(0), length, y.dim(2) * y.dim(3)}), keys.present, values.present};
+    const auto attend = [&](const auto& op, auto... last_parameters) {
+      return op(query, keys.attended, values.attended, keys.start, keys.length,
+                bias_for(in[kBias], keys, tokens), sink, key_scale, value_scale, keys.rows, scale, softcap_,
+                causal_, causal_ && window_ > 0 ? window_ : 0, last_parameters...);
+    };
+    const auto merged = [&](Value y) { return mil::reshape(y, {y.dim(0), length, y.dim(2) * y.dim(3)}); };
+    if (shown_ == Shown::nothing)
+      return {merged(attend(mil::cached_attention, slides_on)), keys.present, values.present};
+    const Values results = attend(mil::shown_attention, /*slides_on=*/false, shown_ == Shown::weights);
+    return {merged(results[0]), keys.present, values.present, without_padding(results[1], in[kQueryLengths])};
   }
 
  private:
+  enum class Shown : uint8_t { nothing, scores, weights };  // in the order of qk_output
+
+  // The queries that pad a chunk have scores of 0.
+  static Value without_padding(Value scores, Value query_lengths) {
+    if (!query_lengths) return scores;
+    const Value queries = unsqueeze(arange(scores.builder(), scores.dim(2)), 1);
+    return mil::select(mil::less(queries, positions_from(query_lengths, 1)), scores, like(scores, 0));
+  }
+
   static bool is_quantized(Node& node, const char* attribute, size_t past, size_t scale, int64_t bits) {
     if (node.text(attribute, "NONE") == "NONE") return false;
     if (!node.has_input(past) || !node.has_input(scale))
@@ -142,16 +162,6 @@ class GroupQueryAttention {
     if (node.input_type(past) != (bits == 4 ? DType::uint8 : DType::int8))
       node.refuse("its cache is ", node.input_type(past), " with ", bits, " bits");
     return true;
-  }
-
-  // Each is [B, S, heads, size].
-  std::array<Value, 3> projections(Inputs in) const {
-    if (in[kKey]) {
-      return {with_heads(in[kQuery], heads_), with_heads(in[kKey], groups_), with_heads(in[kValue], groups_)};
-    }
-    const Value all = with_heads(in[kQuery], heads_ + 2 * groups_);
-    return {slice(all, 2, 0, heads_), slice(all, 2, heads_, heads_ + groups_),
-            slice(all, 2, heads_ + groups_, all.dim(2))};
   }
 
   // An entry that is shorter than the queries is a prompt with padding after it.
@@ -215,6 +225,7 @@ class GroupQueryAttention {
   int64_t heads_, groups_, window_;
   float scale_, softcap_, query_epsilon_, key_epsilon_;
   bool causal_, rotary_, interleaved_, smooth_, holds_a_window_;
+  Shown shown_;
   bool quantized_keys_ = false, quantized_values_ = false;
 };
 
