@@ -180,10 +180,13 @@ bool admit(Node& node, int index, bool is_weight) {
   const GraphValue& value = node.graph().values[index];
   const DType stored = *dtype_of_onnx(value.onnx_type);
   if (!mil::is_cpu_only(stored) && (!mil::is_coded(stored) || is_weight)) return false;
+  // QMoE's 8-bit scales are read as fp32, so constant ones leave no trace of their type in the program.
+  const bool is_expert_scale = node.op_type() == "QMoE" && mil::bits_of(stored) == 8;
+  if (is_expert_scale && value.is_constant) return true;
   const std::string type = onnx_type_name(value.onnx_type);
   const bool is_exponent =
       node.op_type() == "Pow" && index != node.source().inputs[0] && index != node.source().outputs[0];
-  if (!is_written_for(node.source(), stored, is_exponent))
+  if (!is_expert_scale && !is_written_for(node.source(), stored, is_exponent))
     node.refuse(node.op_type(), " is not supported for ", type);
   node.only_on_cpu(mil::is_cpu_only(stored) ? "it uses " + type + ", a type that Core ML lacks"
                                             : "Core ML has 4-bit values only as weights");

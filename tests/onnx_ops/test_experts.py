@@ -1,9 +1,11 @@
 """MoE and QMoE, against ONNX Runtime's CPU kernels."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import helper
 
 import onnxruntime_ep_coreml as coreml
 from harness import assert_placed, make_feeds, make_model, open_session, reference_outputs
@@ -162,6 +164,71 @@ def test_qmoe_with_separate_shares(check, normalize):
     text, weights = qmoe(4, 32, routed=True, attributes=f", normalize_routing_weights = {normalize}")
     shares = np.random.default_rng(1).uniform(0.1, 1, (4, EXPERTS)).astype(np.float32)
     check(text, tokens(4) | {"shares": shares}, initializers=weights, atol=2e-5)
+
+
+@pytest.mark.parametrize("build", [moe, lambda attributes: qmoe(4, 32, attributes=", use_sparse_mixer = 1")])
+def test_the_sparse_mixer_routes_as_usual(check, build):
+    text, weights = build(f"{SWIGLU}, k = 2, use_sparse_mixer = 1")
+    check(text, initializers=weights, atol=2e-5)
+
+
+def as_inputs(text, weights, names=None):
+    """The model and the feeds that make some weights, or all, inputs."""
+    fed = {name: weights[name] for name in names or weights}
+    model = make_model(text, initializers={name: x for name, x in weights.items() if name not in fed})
+    for name, x in fed.items():
+        model.graph.input.append(
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        )
+    return model, fed
+
+
+@pytest.mark.parametrize("names", [None, ["down"], ["up_bias"]])
+def test_moe_with_weights_that_are_inputs(check, names):
+    model, fed = as_inputs(*moe(f"{GPT_OSS}, k = 2"), names)
+    others = {name: x[::-1].copy() for name, x in fed.items()}
+    check(model, [tokens(3) | fed, tokens(3) | others], atol=2e-5)
+    check(model, [tokens(1) | fed, tokens(700) | fed], atol=2e-5, backends=["CPU"])
+
+
+@pytest.mark.parametrize(("bits", "block", "names"), [(4, 32, None), (2, 16, ["up"]), (8, 0, ["down_scale"])])
+def test_qmoe_with_weights_that_are_inputs(check, bits, block, names):
+    model, fed = as_inputs(*qmoe(bits, block, zero_points=True), names)
+    check(model, [tokens(1) | fed, tokens(9) | fed], atol=2e-5)
+
+
+def assert_like_the_shared_kernel(check, text, weights, tolerance, **options):
+    """That kernel takes the earlier of equal experts. Weights that are inputs take another way than constants."""
+    scores = np.random.default_rng(0).integers(0, 3, (6, EXPERTS)).tolist()
+    check(text, {"scores": scores}, initializers=weights, atol=tolerance, **options)
+    model, fed = as_inputs(text, weights, ["up", "down"])
+    check(model, fed | {"scores": scores[:2]}, atol=tolerance, backends=["CPU"])
+
+
+@pytest.mark.parametrize(("bits", "normalize", "routed"), [(4, 0, False), (2, 1, False), (4, 1, True)])
+def test_qmoe_in_the_tiles_of_a_gpu(check, bits, normalize, routed):
+    attributes = f", weights_prepacked = 1, normalize_routing_weights = {normalize}"
+    text, weights = qmoe(bits, 32, attributes=attributes, inner=128, routed=routed)
+    assert_like_the_shared_kernel(check, text, weights, 2e-5)
+
+
+def test_qmoe_with_three_bits(check):
+    text, weights = qmoe(3, 32, attributes=", weights_prepacked = 0", dtype=np.float16)
+    assert_like_the_shared_kernel(check, text, weights, 2e-2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "block", "stored"),
+    [("fp4", 32, ml_dtypes.float8_e8m0fnu), ("nvfp4", 16, ml_dtypes.float8_e4m3fn)],
+)
+def test_qmoe_with_4_bit_floats(check, kind, block, stored):
+    """ONNX Runtime rounds what the layers give to bfloat16."""
+    text, weights = qmoe(4, block, attributes=f', weights_prepacked = 1, quant_type = "{kind}"')
+    text = text.replace('"") }', '"", "", "", up_global, down_global) }')
+    for name in ("up", "down"):
+        weights[f"{name}_scale"] = (weights[f"{name}_scale"] * 4).astype(stored)
+        weights[f"{name}_global"] = np.linspace(0.3, 0.6, EXPERTS, dtype=np.float32)
+    assert_like_the_shared_kernel(check, text, weights, 2e-2)
 
 
 def test_too_many_choices_are_an_error():

@@ -38,15 +38,10 @@ std::shared_ptr<const std::vector<ConstantRef>> unstacked(const ConstantRef& sta
   });
 }
 
-Value apply_layer(const Op& op, size_t layer, int64_t expert, Value x) {
-  const int64_t count = op.integer("count");
-  const auto own = [&](size_t operand) -> Value {
-    const Value stack = op[layer + operand];
-    if (!stack) return {};
-    Type type = stack.type();
-    type.shape[0] /= count;
-    return x.builder().constant(type, (*unstacked(stack.constant(), count))[expert]);
-  };
+using Share = std::function<Value(size_t operand)>;
+
+Value apply_layer(const Op& op, size_t layer, const Share& share, Value x) {
+  const auto own = [&](size_t operand) { return op[layer + operand] ? share(layer + operand) : Value(); };
   Value weight = own(0);
   if (const Value scale = own(kScale)) {
     if (weight.dim(1) / scale.dim(1) % kBlockMultiple == 0)
@@ -90,16 +85,36 @@ void check_layer(const Op& op, size_t layer, int64_t columns, int64_t depth) {
   if (op[layer].shape() != Shape{rows, depth})
     fail("the experts' weights must be ", Shape{rows, depth}, ", but are ", op[layer].shape());
   for (size_t i = layer; i <= layer + kBias; ++i) {
-    if (op[i] && (!op[i].constant() || op[i].rank() < 1 || op[i].dim(0) != rows))
-      fail("the experts' weights, scales and biases must be constants of ", rows, " rows, unlike ",
-           op[i].type());
+    if (op[i] && (op[i].rank() < 1 || op[i].dim(0) != rows))
+      fail("the experts' weights, scales and biases must have ", rows, " rows, unlike ", op[i].type());
   }
+  if (op[layer + kScale] && !has_constant_weights(op)) fail("quantised experts must be constants");
 }
 
 }  // namespace
 
+bool has_constant_weights(const Op& op) {
+  return std::ranges::all_of(op.inputs.subspan(kUp), [](Value v) { return !v || v.constant(); });
+}
+
+Type expert_share(const Op& op, size_t operand) {
+  Type type = op[operand].type();
+  type.shape[0] /= op.integer("count");
+  return type;
+}
+
+Value apply_expert(const Op& op, const Share& share, Value x) {
+  return apply_layer(op, kDown, share, activate(op, apply_layer(op, kUp, share, x)));
+}
+
 Value apply_expert(const Op& op, int64_t expert, Value x) {
-  return apply_layer(op, kDown, expert, activate(op, apply_layer(op, kUp, expert, x)));
+  const auto share = [&](size_t operand) {
+    const Value stack = op[operand];
+    const Type type = expert_share(op, operand);
+    if (!stack.constant()) return slice(stack, 0, expert * type.shape[0], (expert + 1) * type.shape[0]);
+    return x.builder().constant(type, (*unstacked(stack.constant(), op.integer("count")))[expert]);
+  };
+  return apply_expert(op, share, x);
 }
 
 namespace detail {
