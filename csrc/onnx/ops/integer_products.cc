@@ -4,8 +4,8 @@
 #include "mil/ops/linear.h"
 #include "mil/ops/quantized.h"
 #include "mil/ops/tensor.h"
+#include "onnx/ops/many_axes.h"
 #include "onnx/ops/quantization.h"
-#include "onnx/ops/window.h"
 #include "onnx/vocabulary.h"
 
 namespace coreml_ep::onnx {
@@ -65,17 +65,17 @@ Value dynamic_quantize_matmul(Inputs in) {
   return multiply_to_float(x[0], in[1], x[1], in[2], x[2], in[3], in[4]);
 }
 
-// Without an output scale the result is float.
+// Without a zero point the result is float. Without a scale, that is 1.
 Emitter qgemm(Node& node) {
   const float alpha = node.real("alpha", 1);
   const bool transpose_a = node.flag("transA"), transpose_b = node.flag("transB");
-  if (node.has_input(7) != node.has_input(8)) node.refuse("it has only one of y_scale and y_zero_point");
   return [=](Builder&, Inputs in) {
     const auto turned = [](Value x, bool wanted) { return wanted ? mil::transpose(x, {1, 0}) : x; };
     return multiply(turned(in[0], transpose_a), turned(in[3], transpose_b), in[2], in[5], [&](Value sums) {
       if (in[6]) sums = sums + in[6];
       const Value scale = product_of_scales(in[1] * alpha, in[4]);
-      return in[7] ? requantize(sums, scale, in[7], in[8]) : mil::cast(sums, DType::fp32) * scale;
+      if (in[8]) return requantize(sums, scale, in[7] ? in[7] : like(scale, 1), in[8]);
+      return mil::cast(sums, DType::fp32) * (in[7] ? scale / scalar_if_single(in[7]) : scale);
     });
   };
 }
@@ -90,8 +90,16 @@ Value convolve(const ConvAttributes& attributes, Value x, Value weight, Value x_
     shape.push_back(weight.dim(0));
     return mil::full(x.builder().integer(0, DType::int32), shape);
   }
-  return mil::conv_integer(x, weight, scalar_if_single(x_zero), scalar_if_single(weight_zero), window.strides,
-                           window.pad, window.dilations, attributes.groups);
+  const auto sums = [&](Value image, Value filters, const Window& w) {
+    return mil::conv_integer(image, filters, scalar_if_single(x_zero), scalar_if_single(weight_zero),
+                             w.strides, w.pad, w.dilations, attributes.groups);
+  };
+  if (window.axes() <= kMaxWindowAxes) return sums(x, weight, window);
+  const auto channels_first = [&](Value image, Value filters, const Window& w) {
+    return move_axis(sums(image, filters, w), -1, 1);
+  };
+  const Value padding = x_zero ? mil::reshape(x_zero, {}) : like(x, 0);
+  return move_axis(convolve_any_axes(x, weight, window, padding, channels_first), 1, -1);
 }
 
 Emitter conv_integer(Node& node) {
@@ -106,8 +114,9 @@ Emitter qlinear_conv(Node& node) {
     for (const size_t i : {1, 6, 7}) {
       if (in[i].count() != 1) fail("only the weight may have a scale or zero point per channel");
     }
-    if (std::ranges::all_of(in.values.subspan(1), [](Value v) { return !v || v.constant(); })) {
-      const Window window = attributes.window(in[0], in[3]);
+    const Window window = attributes.window(in[0], in[3]);
+    if (window.axes() <= kMaxWindowAxes &&
+        std::ranges::all_of(in.values.subspan(1), [](Value v) { return !v || v.constant(); })) {
       return mil::conv_quantized(in[0], in[3], scalar_if_single(in[2]), scalar_if_single(in[5]), in[8],
                                  product_of_scales(in[1], in[4]) / scalar_if_single(in[6]),
                                  scalar_if_single(in[7]), window.strides, window.pad, window.dilations,

@@ -40,15 +40,13 @@ std::vector<Table> read_pool(Node& node, const Ints& columns) {
   return tables;
 }
 
-// By column; empty if there are none. The attribute has them by n-gram.
-std::vector<float> read_weights(Node& node, const Ints& columns, int64_t width) {
-  const auto given = node.find<std::vector<float>>("weights").value_or(std::vector<float>());
-  if (given.empty()) return {};
-  if (given.size() != columns.size()) node.refuse("it does not have one weight for each n-gram");
-  std::vector<float> weights(width);
+// The attribute has the weights by n-gram. Absent if n-grams that share a column differ in weight.
+std::optional<std::vector<float>> weights_by_column(const std::vector<float>& given, const Ints& columns,
+                                                    int64_t width) {
+  std::vector<float> weights(given.empty() ? 0 : width);
   for (size_t i = 0; i < given.size(); ++i) weights[columns[i]] = given[i];
   for (size_t i = 0; i < given.size(); ++i) {
-    if (weights[columns[i]] != given[i]) node.refuse("n-grams that share a column differ in weight");
+    if (weights[columns[i]] != given[i]) return std::nullopt;
   }
   return weights;
 }
@@ -63,19 +61,29 @@ Emitter tf_idf(Node& node) {
   if (columns.empty() || std::ranges::min(columns) < 0 || std::ranges::max(columns) > INT32_MAX || skip < 0)
     node.refuse("its ngram_indexes or its max_skip_count are out of range");
   const int64_t width = std::ranges::max(columns) + 1;
-  const std::vector<float> weights = read_weights(node, columns, width);
-  return [=, tables = read_pool(node, columns)](Builder& b, Inputs in) {
+  auto given = node.find<std::vector<float>>("weights").value_or(std::vector<float>());
+  if (mode == Mode::counts) given.clear();
+  if (!given.empty() && given.size() != columns.size())
+    node.refuse("it does not have one weight for each n-gram");
+  // Without a weight for each column, each n-gram is counted and weighed apart.
+  const auto by_column = weights_by_column(given, columns, width);
+  const bool apart = !by_column;
+  if (apart && mode == Mode::weights) node.refuse("the last n-gram that is found decides a column's weight");
+  const int64_t counters = apart ? std::ssize(columns) : width;
+  return [=, weights = by_column.value_or(given),
+          tables = read_pool(node, apart ? mil::iota(0, counters) : columns)](Builder& b, Inputs in) {
     if (in[0].rank() > 2) fail("the input ", in[0].type(), " has more than two axes");
     const Value x = mil::with_rank(mil::cast(in[0], DType::int64), 2);
     Value y;
     for (const Table& table : tables) {
       const Value counts =
-          mil::count_ngrams(x, b.constant(table.type, table.data), std::min(skip, x.dim(1)) + 1, width);
+          mil::count_ngrams(x, b.constant(table.type, table.data), std::min(skip, x.dim(1)) + 1, counters);
       y = y ? y + counts : counts;
     }
-    if (!y) y = mil::full(b.scalar(DType::fp32, 0), {x.dim(0), width});
+    if (!y) y = mil::full(b.scalar(DType::fp32, 0), {x.dim(0), counters});
     if (mode == Mode::weights) y = mil::sign(y);
-    if (mode != Mode::counts && !weights.empty()) y = y * b.floats({width}, weights);
+    if (!weights.empty()) y = y * b.floats({counters}, weights);
+    if (apart) y = mil::scatter(mil::full(like(y, 0), {x.dim(0), width}), b.ints(columns), y, 1, "add");
     return in[0].rank() == 2 ? y : mil::squeeze(y, 0);
   };
 }

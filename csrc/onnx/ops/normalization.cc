@@ -46,9 +46,12 @@ bool fits_fp16(Value factor) {
 
 Emitter batch_normalization(Node& node) {
   const double epsilon = node.real("epsilon", 1e-5F), momentum = node.real("momentum", 0.9F);
-  const bool training = node.flag("training_mode");
-  node.ignore("spatial");  // the parameters' shapes tell
-  if (!training && node.output_count() > 1) node.refuse("it trains, in the way of opsets before 14");
+  // Before opset 14 a node trains if it has further outputs, and it may also give the batch's statistics.
+  const bool training = node.flag("training_mode") || (node.opset() < 14 && node.output_count() > 1);
+  const bool spatial = node.flag("spatial", /*otherwise=*/true);  // otherwise the parameters' shapes tell
+  if (training && !spatial) node.refuse("it trains each position apart");
+  if (!training && node.output_count() > 1) node.refuse("it has running statistics, but does not train");
+  const bool shows_batch = node.has_output(3) || node.has_output(4);
   return [=](Builder&, Inputs in) {
     const Value x = in[0];
     const auto wide = [type = x.dtype() == DType::fp64 ? DType::fp64 : DType::fp32](Value v) {
@@ -63,6 +66,11 @@ Emitter batch_normalization(Node& node) {
       m = {mil::reshape(mean, in[3].shape()), mil::reshape(variance, in[4].shape())};
       out.push_back(mil::cast(wide(in[3]) * momentum + m.mean * (1 - momentum), in[3].dtype()));
       out.push_back(mil::cast(wide(in[4]) * momentum + m.variance * (1 - momentum), in[4].dtype()));
+      if (shows_batch) {
+        out.push_back(mil::cast(m.mean, x.dtype()));
+        // ONNX calls this one saved_var, but ONNX Runtime gives the inverse of the standard deviation.
+        out.push_back(mil::cast(1 / mil::sqrt(m.variance + epsilon), x.dtype()));
+      }
     }
     const Value scale = wide(in[1]) / mil::sqrt(m.variance + epsilon);
     if (x.dtype() == DType::fp16 && !fits_fp16(scale)) {
