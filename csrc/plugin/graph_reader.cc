@@ -1,5 +1,6 @@
 #include "plugin/graph_reader.h"
 
+#include "onnx/ops/nchwc.h"
 #include "plugin/host_release.h"
 
 namespace coreml_ep::plugin {
@@ -267,6 +268,7 @@ class GraphReader {
          list<OrtOpAttr>(api().Node_GetNumAttributes, api().Node_GetAttributes, source)) {
       node.attributes.emplace_back(text_of(api().OpAttr_GetName, attribute), read_attribute(attribute));
     }
+    onnx::record_block_size(node);
     return node;
   }
 

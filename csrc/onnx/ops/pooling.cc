@@ -150,14 +150,16 @@ Value window_mean(Value x, const Pool& p) {
 Emitter average_pool(Node& node) {
   const PoolAttributes attributes(node);
   const bool count_padding = node.flag("count_include_pad");
+  // ONNX Runtime's kernel for blocked channels takes the overhang for padding.
+  const bool count_overhang = node.source().domain == "com.microsoft.nchwc";
   return [=](Builder&, Inputs in) {
     Value x = in[0];
     Pool p = attributes.pool(x);
     if (p.empty()) return p.empty_output(x, x.dtype());
     x = p.without_skipped(x);
     if (count_padding) {
-      if (p.overhang == Ints(p.pad.size(), 0)) return window_mean(x, p);
-      // The overhang never counts, so the padding that does count becomes data.
+      if (count_overhang || p.overhang == Ints(p.pad.size(), 0)) return window_mean(x, p);
+      // The overhang does not count, so the padding that does count becomes data.
       for (size_t i = 0; i < p.pad.size(); ++i) p.pad[i] -= p.overhang[i];
       x = pad_last_axes(x, p.pad);
       p.pad = p.overhang;
