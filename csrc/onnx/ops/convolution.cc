@@ -94,13 +94,27 @@ Value conv_transpose_to(const Shape& sizes, Value x, Value weight, Value bias, W
   return plus_channel_bias(y, bias);
 }
 
+// ONNX lists the padding before every axis, and then that after every axis.
+Ints window_padding(const Ints& pads, size_t axes) {
+  if (pads.size() != 2 * axes) fail("the pads ", pads, " are not two for each of ", axes, " spatial axes");
+  if (std::ranges::min(pads) < 0 || std::ranges::max(pads) > mil::kMaxElements)
+    fail("the pads ", pads, " are out of range");
+  Ints padding;
+  for (size_t i = 0; i < axes; ++i) padding.append(Ints{pads[i], pads[axes + i]});
+  return padding;
+}
+
+// ConvTransposeWithDynamicPads has its pads as an input, before the bias.
+template <bool kDynamicPads>
 Emitter conv_transpose(Node& node) {
   const ConvAttributes attributes(node);
+  if (kDynamicPads) node.needs_value(2);
   const Ints output_padding = node.ints("output_padding"), output_shape = node.ints("output_shape");
   return [=](Builder&, Inputs in) {
     const Value x = in[0];
     Window w = attributes.as_written(x.shape(), spatial_sizes(in[1].shape()));
     const size_t axes = w.axes();
+    if (kDynamicPads && in[2]) w.pad = window_padding(in[2].ints(), axes);
     for (const Ints& given : {output_padding, output_shape}) {
       if (!given.empty() && given.size() < axes) fail(given, " has too few values for ", x.type());
     }
@@ -117,7 +131,7 @@ Emitter conv_transpose(Node& node) {
       if (attributes.pads_to_same()) attributes.share_padding(w, i, whole - x.dim(2 + i) * w.strides[i]);
       sizes.push_back(whole - w.pad[2 * i] - w.pad[2 * i + 1]);
     }
-    return conv_transpose_to(sizes, x, in[1], in[2], w, attributes.groups);
+    return conv_transpose_to(sizes, x, in[1], in[kDynamicPads ? 3 : 2], w, attributes.groups);
   };
 }
 
@@ -142,7 +156,12 @@ Emitter col2im(Node& node) {
   };
 }
 
-const Operators kOperators{{"Conv", conv}, {"ConvTranspose", conv_transpose}, {"Col2Im", col2im}};
+const Operators kOperators{
+    {"Col2Im", col2im},
+    {"Conv", conv},
+    {"ConvTranspose", conv_transpose</*kDynamicPads=*/false>},
+    {"com.microsoft.ConvTransposeWithDynamicPads", conv_transpose</*kDynamicPads=*/true>},
+};
 
 }  // namespace
 }  // namespace coreml_ep::onnx
