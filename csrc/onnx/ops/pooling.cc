@@ -1,5 +1,6 @@
 // Pooling and unpooling. MIL's pools have no dilation, no indices and at most three axes, so other pools
 // combine strided slices, one axis at a time.
+#include <cfloat>
 #include <cmath>
 
 #include "mil/ops/convolution.h"
@@ -140,6 +141,60 @@ Emitter max_pool(Node& node) {
   };
 }
 
+// Where the mask hides an element of x. In ONNX Runtime, the mask of plane i starts at element
+// (i * plane size) % (number of mask planes), and with several spatial axes a plane's first element is never
+// hidden.
+Value hidden_by(Value mask, Value x) {
+  Builder& b = x.builder();
+  const Shape sizes = spatial_sizes(x.shape());
+  if (spatial_sizes(mask.shape()) != sizes || mask.count() == 0)
+    fail("the mask ", mask.type(), " does not suit ", x.type());
+  const int64_t plane = mil::product(sizes), mask_planes = mask.count() / plane;
+  const Value flat = mil::reshape(mask, {mask.count()}), offsets = mil::arange(b, plane);
+  Shape shape = x.shape();
+  Value rows;
+  if (plane % mask_planes == 0) {
+    rows = mil::slice(flat, 0, 0, plane);
+    shape[0] = shape[1] = 1;
+  } else {
+    const Value starts = mil::floor_mod(mil::arange(b, x.count() / plane, DType::int64) * b.integer(plane),
+                                        b.integer(mask_planes));
+    rows = mil::gather(flat, mil::unsqueeze(mil::cast(starts, DType::int32), 1) + offsets, 0);
+  }
+  Value hidden = mil::equal(rows, mil::like(rows, 0));
+  if (sizes.size() > 1) hidden = mil::logical_and(hidden, mil::greater(offsets, mil::like(offsets, 0)));
+  return mil::reshape(hidden, shape);
+}
+
+// Each row of a window ends at its first hidden element. NaN is skipped, and a window with nothing left gives
+// the lowest finite float.
+Emitter max_pool_with_mask(Node& node) {
+  node.ignore("storage_order");  // it orders indices, which this pool does not give
+  return [attributes = PoolAttributes(node)](Builder& b, Inputs in) {
+    const Value x = in[0], lowest = mil::like(x, -FLT_MAX);
+    Pool p = attributes.pool(x);
+    if (p.empty() || x.count() == 0) return p.empty_output(x, x.dtype()) + lowest;
+
+    // The places [kernel, windows] along the last axis. Padding repeats the nearest element, which changes
+    // no maximum.
+    const size_t last = p.axes() - 1;
+    const Value starts = mil::arange(b, p.sizes[last]) * static_cast<double>(p.strides[last]) +
+                         static_cast<double>(p.skipped[last] - p.pad[2 * last]);
+    Value places = starts + mil::unsqueeze(mil::arange(b, p.kernel[last]), 1);
+    places = mil::minimum(mil::maximum(places, mil::like(places, 0)), b.integer(x.dim(-1) - 1, DType::int32));
+
+    const Value stops = mil::gather(mil::cast(hidden_by(in[1], x), x.dtype()), places, -1);
+    const Value seen =
+        mil::equal(mil::cumsum(stops, -2, /*exclusive=*/false, /*reverse=*/false), mil::like(x, 0));
+    const Value taps = mil::gather(mil::select(mil::greater(x, lowest), x, lowest), places, -1);
+    const Value rows = mil::reduce_max(mil::select(seen, taps, lowest), {-2}, /*keep_dims=*/false);
+    if (last == 0) return rows;
+    p.kernel[last] = p.strides[last] = 1;
+    p.pad[2 * last] = p.pad[2 * last + 1] = p.skipped[last] = 0;
+    return mil::max_pool(p.without_skipped(rows), p.kernel, p.strides, p.pad);
+  };
+}
+
 // The mean over the whole window, with all padding as zeros.
 Value window_mean(Value x, const Pool& p) {
   if (!p.needs_slices())
@@ -235,6 +290,7 @@ const Operators kOperators{
     {"LpPool", lp_pool},
     {"MaxPool", max_pool},
     {"MaxUnpool", max_unpool},
+    {"com.microsoft.MaxpoolWithMask", max_pool_with_mask},
 };
 
 }  // namespace
