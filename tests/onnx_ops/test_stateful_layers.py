@@ -1,6 +1,7 @@
 """Linear attention and causal convolutions, which carry a state. test_gate_builders.py has random forms."""
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 from harness import make_model, open_session
@@ -46,6 +47,18 @@ def test_equal_keys_and_a_decay_of_minus_infinity_keep_a_chunk_exact(check_node)
     linear_attention(check_node, np.full((1, 64, 8), 0.5, np.float32), decay, np.ones((1, 64, 2), np.float32))
 
 
+@pytest.mark.parametrize("rule", ["gated", "gated_delta"])
+def test_a_nan_reaches_only_later_tokens(check_node, rule):
+    query, key, value, decay, beta = inputs = [uniform(0, 0.3, 5, 9, size) for size in (4, 4, 3, 1, 1)]
+    for entry, x in enumerate(inputs):
+        x[entry, 5, 0] = np.nan
+    attributes = {"q_num_heads": 1, "kv_num_heads": 1, "update_rule": rule}
+    y, _ = check_node(
+        "com.microsoft.LinearAttention", query, key, value, None, -decay, beta, outputs=2, **attributes
+    )
+    assert np.isfinite(y[:, :5]).all()
+
+
 def test_the_plan_does_not_grow_with_the_tokens():
     short, long = (kernels_of(SYMBOLIC.replace("T,", f"{length},")) for length in (2, 200))
     assert short == long
@@ -62,6 +75,24 @@ def test_padding_leaves_the_state_alone():
     assert not proof.refusals
     for padded, exact in proof.pairs:
         np.testing.assert_allclose(padded, exact, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_past_and_present_may_be_one_buffer(length):
+    model = make_model(SYMBOLIC)
+    session, feeds = (
+        open_session(model, Backend="CPU"),
+        make_feeds(model, {"q": uniform(-1, 1, 2, length, 8)}),
+    )
+    expected = session.run(None, feeds)
+    values = {name: ort.OrtValue.ortvalue_from_numpy(x) for name, x in feeds.items()}
+    binding = session.io_binding()
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_output("y")
+    binding.bind_ortvalue_output("state", values["past"])
+    session.run_with_iobinding(binding)
+    np.testing.assert_equal(binding.copy_outputs_to_cpu(), expected)
 
 
 def test_gated_delta_net_on_packed_sequences_shows_its_first_updates(check_node):

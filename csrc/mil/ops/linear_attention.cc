@@ -2,6 +2,8 @@
 // triangular system, and the outputs are causal attention over them. Only the state passes between chunks.
 #include "mil/ops/linear_attention.h"
 
+#include <cmath>
+
 #include "mil/builder.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/reduction.h"
@@ -39,6 +41,18 @@ Value pattern(Builder& b, int64_t size, const Test& test) {
 }
 
 Value or_zero(Value keep, Value x) { return select(keep, x, like(x, 0)); }
+
+Value is_finite(Value x) { return less(abs(x), like(x, HUGE_VAL)); }
+
+// The lower triangle of `weights` times `rows`. In a plain product, a NaN would reach earlier tokens through
+// their weights of 0. Here an element that is not finite gives NaN from its own row on.
+Value causal_product(Value weights, Value rows) {
+  const Value is_causal = pattern(rows.builder(), rows.dim(-2), std::greater_equal());
+  const Value finite = is_finite(rows), zero = like(rows, 0);
+  const Value faults = dot(cast(is_causal, rows.dtype()), select(finite, zero, like(rows, 1)));
+  return select(greater(faults, zero), like(rows, NAN),
+                dot(or_zero(is_causal, weights), or_zero(finite, rows)));
+}
 
 // The inverse of I + L, where L is the part of x below its diagonal. Each round doubles the size of the
 // diagonal blocks that are inverted. A power series in L would be as short, but its terms can be huge.
@@ -86,11 +100,13 @@ Results advance(Value state, const Chunk& x) {
     return x.decay ? products * squeeze(between, -1) : products;
   };
 
-  const Value updates =
-      x.beta ? dot(invert_unit_triangle(x.beta * weights(x.key)), x.beta * (x.value - from_state(x.key)))
-             : x.value;
-  const Value is_causal = pattern(state.builder(), length, std::greater_equal());
-  const Value y = from_state(x.query) + dot(or_zero(is_causal, weights(x.query)), updates);
+  Value updates = x.value;
+  if (x.beta) {
+    // A token with a NaN among its overlaps has one in its error too, and that marks the later tokens.
+    const Value overlaps = x.beta * weights(x.key), errors = x.beta * (x.value - from_state(x.key));
+    updates = causal_product(invert_unit_triangle(or_zero(is_finite(overlaps), overlaps)), errors);
+  }
+  const Value y = from_state(x.query) + causal_product(weights(x.query), updates);
   const auto at_end = [&](Value v) { return slice(v, kTokenAxis, length - 1, length); };
   const Value kept = x.decay ? state * swap_last_axes(at_end(since_start)) : state;
   const Value keys = x.decay ? x.key * squeeze(at_end(between), kTokenAxis) : x.key;
