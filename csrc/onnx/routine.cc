@@ -11,6 +11,7 @@ namespace coreml_ep::onnx {
 namespace {
 
 // Compressed weights are not folded as they are added, so a needed value may still stand as ops on constants.
+// One that is too large to keep stays as it is.
 Value evaluate(Value wanted) {
   if (wanted.constant()) return wanted;
   std::map<int, const mil::Op*> ops;  // by first output, so producers come first
@@ -25,16 +26,20 @@ Value evaluate(Value wanted) {
   const auto known = [&](Value value) {
     if (!value) return value;
     if (value.constant()) return side.constant(value.type(), value.constant());
-    const Value result = folded[value.id()];
-    if (!result || !result.constant()) fail("a value that decides its shape is too large to evaluate");
-    return result;
+    return folded[value.id()];
   };
   for (const auto& [id, op] : ops) {
     Values inputs;
-    for (const Value input : op->inputs) inputs.push_back(known(input));
+    for (const Value input : op->inputs) {
+      inputs.push_back(known(input));
+      if (input && !inputs.back()) return wanted;
+    }
     const Values results = mil::emit_like(*op, inputs);
-    for (size_t i = 0; i < results.size(); ++i) folded[op->output(i).id()] = results[i];
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (results[i].constant()) folded[op->output(i).id()] = results[i];
+    }
   }
+  if (!known(wanted)) return wanted;
   return wanted.builder().constant(wanted.type(), known(wanted).constant());
 }
 
@@ -68,6 +73,7 @@ Routine::Routine(const Graph& graph, std::span<const GraphNode> nodes, std::span
     const int slot = define(index);
     slots_[slot].constant_shape = value.shape;
     slots_[slot].data = value.data;
+    slots_[slot].is_foldable = true;
     return slot;
   };
 
@@ -79,11 +85,18 @@ Routine::Routine(const Graph& graph, std::span<const GraphNode> nodes, std::span
     if (!claim.emit) throw Refusal(mil::text(label, " cannot be taken: ", claim.refusal));
     if (cpu_only_.empty() && !claim.cpu_only.empty())
       cpu_only_ = mil::text(label, " cannot be taken: ", claim.cpu_only);
-    Call& call = calls_.emplace_back(
-        Call{std::move(label), node.number, std::move(claim.emit), std::move(claim.needs), claim.random});
+    Call& call = calls_.emplace_back(Call{std::move(label), node.number, std::move(claim.emit),
+                                          std::move(claim.needs), claim.random, !claim.cpu_only.empty()});
     for (const int input : node.inputs) call.reads.push_back(find(input));
     for (const int input : node.implicit_inputs) call.reads.push_back(find(input));
-    for (const int output : node.outputs) call.outputs.push_back(define(output));
+    bool folds = !call.random;
+    for (size_t i = 0; i < call.reads.size(); ++i)
+      folds =
+          folds && (call.reads[i] < 0 || call.needs[i] != Need::data || slots_[call.reads[i]].is_foldable);
+    for (const int output : node.outputs) {
+      call.outputs.push_back(define(output));
+      if (output >= 0) slots_.back().is_foldable = folds;
+    }
   }
   for (const int result : results) results_.push_back(find(result));
 }
@@ -113,7 +126,7 @@ Demand Routine::demand(std::vector<Use> results) const {
 
 Value Routine::read(Builder& b, int slot, std::vector<Value>& values) const {
   if (slot < 0) return {};
-  const auto& [dtype, constant_shape, data] = slots_[slot];
+  const auto& [dtype, constant_shape, data, is_foldable] = slots_[slot];
   if (values[slot] || !constant_shape) return values[slot];
   const mil::Type type{dtype.value_or(kOpaque), *constant_shape};
   const auto zeros = [size = type.bytes()](std::byte* out) { std::fill_n(out, size, std::byte{0}); };
@@ -123,8 +136,13 @@ Value Routine::read(Builder& b, int slot, std::vector<Value>& values) const {
 void Routine::emit(Builder& b, const Call& call, std::vector<Value>& values) const {
   mil::SmallVector<Value, 16> operands;
   for (size_t i = 0; i < call.reads.size(); ++i) {
-    const Value operand = read(b, call.reads[i], values);
-    operands.push_back(operand && call.needs[i] == Need::value ? evaluate(operand) : operand);
+    Value operand = read(b, call.reads[i], values);
+    const bool is_needed = operand && call.needs[i] == Need::value;
+    // Core ML gets a node that it cannot run only because that folds.
+    if (is_needed || (operand && call.cpu_only && slots_[call.reads[i]].is_foldable))
+      operand = evaluate(operand);
+    if (is_needed && !operand.constant()) fail("a value that decides its shape is too large to evaluate");
+    operands.push_back(operand);
   }
   b.set_node(call.number);
   const Outputs results = call.emit(b, {operands});

@@ -50,13 +50,14 @@ class Routine {
     int number;
     Emitter emit;
     std::vector<Need> needs;
-    bool random;
+    bool random, cpu_only;
     std::vector<int> reads, outputs;
   };
   struct Slot {
     std::optional<DType> dtype;  // as declared
     std::optional<Shape> constant_shape;
     mil::ConstantRef data;
+    bool is_foldable = false;  // it depends only on weights and shapes
   };
 
   Value read(Builder& b, int slot, std::vector<Value>& values) const;

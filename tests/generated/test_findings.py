@@ -61,3 +61,10 @@ def test_a_computed_four_bit_weight_may_have_constant_zero_points(check):
 def test_an_integer_convolution_over_no_channels_is_zero(check):
     graph = "(uint8[1,0,2,2] x, uint8[2,0,1,1] w) => (y) { y = ConvInteger(x, w) }"
     check(graph, expected=[np.zeros((1, 2, 2, 2), np.int32)])  # ONNX Runtime leaves it unwritten
+
+
+def test_a_compressed_weight_folds_where_core_ml_could_not_compute_with_it(check):
+    graph = """(float[2] x) => (y) <int8[2] w = {3, -4}, float s = {0.5}> {
+        real = DequantizeLinear(w, s)  wide = Cast<to = 11>(real)  square = Mul(wide, wide)
+        weight = Cast<to = 1>(square)  y = Mul(x, weight) }"""
+    check(graph)

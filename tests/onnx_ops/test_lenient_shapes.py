@@ -21,13 +21,14 @@ from harness import assert_placed, open_session
         ("LRN<size = 3>(x)", (1, 3, 0, 3)),
         ("Pad(x, margins, , twice)", (2,)),
         ("GatherND(x, far)", (2, 0)),
+        ("NegativeLogLikelihoodLoss(x, twice)", (3, 4)),
         ("GroupNormalization<num_groups = 2>(x, single, single)", (2, 4, 3)),
     ],
 )
 def test_a_shape_that_onnx_runtime_takes_is_computed(check, call, shape):
     graph = f"""(float[] x) => (y) <int64[1] first = {{0}}, int64[1] last = {{-1}},
-        int64[1] far = {{3}}, int64[2] twice = {{0, 0}}, int64[4] margins = {{1, 2, 3, 4}}, float[1] single = {{2}},
-        float[3,1] weight = {{1, 2, 3}}, float[1,2] row = {{4, 5}}> {{
+        int64[1] far = {{3}}, int64[2] twice = {{0, 0}}, int64[4] margins = {{1, 2, 3, 4}},
+        float[1] single = {{2}}, float[3,1] weight = {{1, 2, 3}}, float[1,2] row = {{4, 5}}> {{
         y = {call} }}"""
     check(graph, {"x": np.asarray(np.random.default_rng(0).uniform(-2, -1, shape), np.float32)})
 

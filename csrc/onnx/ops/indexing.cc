@@ -1,4 +1,6 @@
 // Operators that read or write the elements that another tensor names.
+#include "onnx/ops/indexing.h"
+
 #include "mil/ops/bounds.h"
 #include "mil/ops/tensor.h"
 #include "onnx/choice.h"
@@ -23,17 +25,6 @@ Emitter gather(Node& node) {
     shape.append(x.shape().from(axis + 1));
     return mil::reshape(mil::slice(x, axis, begin, begin + 1), shape);
   };
-}
-
-// The leading part of x that the indices of GatherElements or ScatterElements span off their axis.
-Value corner(Value x, Value indices, int64_t axis) {
-  const Shape& sizes = indices.shape();
-  Shape end = sizes;
-  if (indices.rank() == x.rank()) end[axis] = x.dim(axis);
-  if (indices.rank() != x.rank() || !std::ranges::equal(end, x.shape(), std::less_equal())) {
-    fail("indices of shape ", sizes, " do not fit ", x.shape(), " along axis ", axis);
-  }
-  return mil::slice_by_index(x, Ints(x.rank(), 0), end, Ints(x.rank(), 1));
 }
 
 // x with its leading part replaced.
@@ -190,4 +181,15 @@ const Operators kOperators{
 };
 
 }  // namespace
+
+Value corner(Value x, Value indices, int64_t axis) {
+  const Shape& sizes = indices.shape();
+  Shape end = sizes;
+  if (indices.rank() == x.rank()) end[axis] = x.dim(axis);
+  if (indices.rank() != x.rank() || !std::ranges::equal(end, x.shape(), std::less_equal())) {
+    fail("indices of shape ", sizes, " do not fit ", x.shape(), " along axis ", axis);
+  }
+  return mil::slice_by_index(x, Ints(x.rank(), 0), end, Ints(x.rank(), 1));
+}
+
 }  // namespace coreml_ep::onnx

@@ -4,6 +4,7 @@
 #include "mil/ops/tensor.h"
 #include "onnx/choice.h"
 #include "onnx/claim.h"
+#include "onnx/ops/indexing.h"
 #include "onnx/vocabulary.h"
 
 namespace coreml_ep::onnx {
@@ -27,7 +28,8 @@ class Loss {
       const Value wide = v.dtype() == DType::fp16 ? mil::cast(v, DType::fp32) : v;
       return counts ? mil::select(counts, wide, mil::like(wide, 0)) : wide;
     };
-    const Value chosen = mil::squeeze(mil::gather_along_axis(scores, mil::unsqueeze(classes, 1), 1), 1);
+    const Value indices = mil::unsqueeze(classes, 1);
+    const Value chosen = mil::squeeze(mil::gather_along_axis(corner(scores, indices, 1), indices, 1), 1);
     const Value weights = counted(class_weights ? mil::gather(class_weights, classes, 0)
                                                 : mil::full(mil::like(scores, 1), classes.shape()));
     return mil::cast(reduce(-counted(chosen) * weights, weights), scores.dtype());
