@@ -43,5 +43,30 @@ def test_quantized_attention_does_not_rotate(check_node):
 def test_ngrams_that_share_a_column_keep_their_own_weights(check, mode):
     text = f"""(int64[2,30] x) => (float[2,2] y) {{
         y = TfIdfVectorizer<mode = "{mode}", min_gram_length = 1, max_gram_length = 1, max_skip_count = 0,
-            ngram_counts = [0], ngram_indexes = [1, 0, 1], pool_int64s = [1, 2, 3], weights = [2.0, 5.0, 0.5]>(x) }}"""
+            ngram_counts = [0], ngram_indexes = [1, 0, 1], pool_int64s = [1, 2, 3],
+            weights = [2.0, 5.0, 0.5]>(x) }}"""
     check(text, backends=["CPU"])
+
+
+@pytest.mark.parametrize(
+    "activation",
+    ["Elu", "Selu", "Softplus", "Softsign", "ThresholdedRelu", "ScaledTanh", "ParametricSoftplus"],
+)
+def test_a_fused_product_keeps_its_own_alpha_apart_from_the_activations(check_node, activation):
+    parameters = {"activation_alpha": 0.7, "activation_beta": 1.5, "activation_gamma": 1.2}
+    check_node(
+        "com.microsoft.FusedGemm", (3, 4), (4, 5), (5,), alpha=0.5, activation=activation, **parameters
+    )
+
+
+@needs_1_32
+@pytest.mark.parametrize("channels", [(), (3,)])
+def test_quantizing_divides_in_fp16_if_asked(check_node, channels):
+    x = np.random.default_rng(0).normal(0, 9, (500, 3))
+    scale, zero = np.full(channels, 0.1), np.ones(channels, np.int8)
+    check_node("QuantizeLinear", x, scale, zero, constants=[1, 2], precision=10, opset=23)
+
+
+@pytest.mark.parametrize("clip", [0.0, -1.0])
+def test_an_rnn_whose_clip_is_not_positive(check_node, clip):
+    check_node("RNN", (3, 1, 2), (1, 2, 2), (1, 2, 2), hidden_size=2, clip=clip, activations=["Sigmoid"])

@@ -39,13 +39,9 @@ Emitter fused_conv(Node& node) {
 }
 
 Emitter fused_gemm(Node& node) {
-  std::vector<float> parameters;
-  for (const char* name : {"activation_alpha", "activation_beta"}) {
-    if (const auto value = node.find<float>(name)) parameters.push_back(*value);
-  }
-  node.ignore("activation_gamma");  // only Selu has one, and named_activation refuses that
-  const auto activate = named_activation(node, parameters);
-  return [=, gemm = builder_of("Gemm")(node)](Builder& b, Inputs in) { return activate(gemm(b, in)[0]); };
+  return [activate = activation_of_product(node), gemm = builder_of("Gemm")(node)](Builder& b, Inputs in) {
+    return activate(gemm(b, in)[0]);
+  };
 }
 
 Value inverse_root_mean_square(Value x, const Ints& axes, float epsilon) {

@@ -8,7 +8,7 @@ namespace coreml_ep::onnx {
 
 using FusedActivation = std::function<Value(Value)>;
 
-FusedActivation named_activation(Node& node, const std::vector<float>& parameters);
 FusedActivation activation_of_convolution(Node& node);  // whose parameters are in activation_params
+FusedActivation activation_of_product(Node& node);      // whose parameters are activation_alpha and the like
 
 }  // namespace coreml_ep::onnx

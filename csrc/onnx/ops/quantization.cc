@@ -96,6 +96,13 @@ Value quantize_to_codes(Value x, const Quantization& given, DType dtype, bool sa
   return mil::cast(mil::clip(whole, low, low + levels - 1), dtype);
 }
 
+// The roundings are written out, since a back end may compute fp16 with more precision.
+Value divide_in_fp16(Value x, const Quantization& given) {
+  const auto rounded = [](Value v) { return mil::cast(mil::cast(v, DType::fp16), DType::fp32); };
+  const Quantization how = aligned(x, given);
+  return rounded(rounded(x) / rounded(per_element(how.scale, x, how)));
+}
+
 Emitter quantize_linear(Node& node) {
   const Quantization how = read_attributes(node);
   node.output_type(0);
@@ -104,12 +111,17 @@ Emitter quantize_linear(Node& node) {
   node.ignore("output_dtype");
   const bool saturate = node.flag("saturate", /*otherwise=*/true);
   const int64_t precision = node.integer("precision", 0);
-  if (precision != 0 && dtype_of_onnx(precision) != DType::fp32)
-    node.refuse("it divides in another precision");
+  const bool in_fp16 = dtype_of_onnx(precision) == DType::fp16;
+  if (precision != 0 && !in_fp16 && dtype_of_onnx(precision) != DType::fp32)
+    node.refuse("it divides in neither fp32 nor fp16");
   return [=](Builder&, Inputs in) {
-    const Quantization given{in[1], in[2], how.axis, how.block_size};
-    return mil::is_coded(dtype) ? quantize_to_codes(in[0], given, dtype, saturate)
-                                : quantize(in[0], given, dtype);
+    Value x = in[0];
+    Quantization given{in[1], in[2], how.axis, how.block_size};
+    if (in_fp16 && x.count() > 0) {
+      x = divide_in_fp16(x, given);
+      given.scale = mil::full(like(x, 1), given.scale.shape());
+    }
+    return mil::is_coded(dtype) ? quantize_to_codes(x, given, dtype, saturate) : quantize(x, given, dtype);
   };
 }
 

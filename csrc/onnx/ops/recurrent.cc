@@ -69,8 +69,10 @@ Emitter recurrent(Node& node, const Cell& cell) {
   const bool reverse = direction == Direction::reverse, batch_first = node.flag("layout");
   const size_t directions = direction == Direction::both ? 2 : 1, count = cell.activations.size();
   const std::vector<RecurrentActivation> activations = read_activations(node, cell.activations, directions);
-  const std::optional<float> clip = node.find<float>("clip");
-  if (clip && !(*clip > 0)) node.refuse("its clip is not positive");
+  std::optional<float> clip = node.find<float>("clip");
+  // ONNX Runtime's RNN takes a negative clip for none. Its other cells refuse one that is not positive.
+  if (cell.kind == Kind::rnn && clip && !(*clip >= 0)) clip.reset();
+  if (cell.kind != Kind::rnn && clip && !(*clip > 0)) node.refuse("its clip is not positive");
   const std::optional<int64_t> hidden_size = node.find<int64_t>("hidden_size");
   bool usual =
       !clip && (cell.kind == Kind::gru || (cell.kind == Kind::lstm && !cell.variant && !node.has_input(7)));

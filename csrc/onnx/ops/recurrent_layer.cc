@@ -79,6 +79,7 @@ Values next_states(const Layer& l, Value input, const Cell& cell, const Recurren
                    std::optional<float> clip) {
   const auto unclipped = [&](size_t i, Value x) { return activations[i](x); };
   const auto activate = [&](size_t i, Value x) {
+    if (clip == 0) return unclipped(i, mil::full(like(x, 0), x.shape()));
     return unclipped(i, clip ? mil::clip(x, -*clip, *clip) : x);
   };
   const auto part = [hidden = l.h.dim(1)](Value all, int64_t i) {
