@@ -14,6 +14,15 @@ namespace coreml_ep::onnx {
 std::optional<mil::DType> dtype_of_onnx(int64_t code);
 std::string onnx_type_name(int64_t code);
 
+// A sparse input stands in a graph as one value for each of these, in this order.
+enum class SparsePart : uint8_t {
+  extent,     // has no elements: its shape is the dense one, followed by a 0
+  elements,   // [stored]
+  places,     // COO's coordinates [stored, 2], or CSR's columns [stored]
+  row_starts  // CSR's [rows + 1]; empty for COO
+};
+inline constexpr int kSparseParts = 4;
+
 struct GraphValue {
   std::string name;
   int onnx_type = 0;  // of the elements, also in a sequence of tensors; 0 if unknown, and for other kinds
@@ -23,6 +32,7 @@ struct GraphValue {
   mil::ConstantRef data;  // of a constant; the capability check has it only up to Constant::kSmall bytes
   std::vector<std::string> size_names;  // by axis; empty where the model gives none
   bool is_sequence = false;
+  std::optional<SparsePart> sparse_part;
 };
 
 struct TensorAttribute {

@@ -2,6 +2,7 @@
 
 #include "cpu/machine/lent_pool.h"
 #include "plugin/graph_reader.h"
+#include "plugin/sparse_input.h"
 #include "plugin/terminate_flag.h"
 
 namespace coreml_ep::plugin {
@@ -9,12 +10,14 @@ namespace {
 
 class KernelContext final : public runtime::RunContext {
  public:
-  KernelContext(OrtKernelContext* context, const Slots& slots) : context_(context), slots_(slots) {}
+  KernelContext(OrtKernelContext* context, const Slots& slots, const onnx::Graph& graph)
+      : context_(context), slots_(slots), graph_(graph) {}
 
   runtime::Tensor input(size_t index) const override {
     const auto* value = get<const OrtValue*>(api().KernelContext_GetInput, context_, slots_.inputs[index]);
     if (!value) mil::fail("Input ", index, " of a partition has no value.");
-    return view_of(value);
+    const auto part = graph_.values[graph_.inputs[index]].sparse_part;
+    return part ? view_of(value, *part) : view_of(value);
   }
 
   void* allocate_output(size_t index, const mil::Shape& shape) const override {
@@ -35,6 +38,7 @@ class KernelContext final : public runtime::RunContext {
  private:
   OrtKernelContext* context_;
   const Slots& slots_;
+  const onnx::Graph& graph_;
 };
 
 }  // namespace
@@ -54,7 +58,7 @@ ComputeInfo::ComputeInfo(std::shared_ptr<runtime::Partition> partition, Slots sl
     const auto& info = *static_cast<ComputeInfo*>(self);
     use_api(info.host_);
     return guarded([&] {
-      const KernelContext run(context, info.slots_);
+      const KernelContext run(context, info.slots_, info.partition_->importer().graph());
       const cpu::LentPool for_packing(run.pool());
       info.partition_->run(run);
     });

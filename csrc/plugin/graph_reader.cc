@@ -2,6 +2,7 @@
 
 #include "onnx/ops/nchwc.h"
 #include "plugin/host_release.h"
+#include "plugin/sparse_input.h"
 
 namespace coreml_ep::plugin {
 namespace {
@@ -138,9 +139,14 @@ void read_sequence_type(const OrtTypeInfo* type, GraphValue& value) {
   value.is_sequence = true;
 }
 
-void read_declared_type(const OrtValueInfo* info, GraphValue& value) {
+// Null if the model declares none.
+const OrtTypeInfo* declared_type(const OrtValueInfo* info) {
   const OrtTypeInfo* type = nullptr;
-  if (!succeeded(api().GetValueInfoTypeInfo(info, &type)) || !type) return;
+  return succeeded(api().GetValueInfoTypeInfo(info, &type)) ? type : nullptr;
+}
+
+void read_type(const OrtTypeInfo* type, GraphValue& value) {
+  if (!type) return;
   if (kind_of(type) == ONNX_TYPE_SEQUENCE) return read_sequence_type(type, value);
   if (kind_of(type) != ONNX_TYPE_TENSOR) return;
   const auto* tensor = get<const OrtTensorTypeAndShapeInfo*>(api().CastTypeInfoToTensorInfo, type);
@@ -167,8 +173,9 @@ bool is_declared_large(const GraphValue& value) {
 class GraphReader {
  public:
   // Without `weights`, only small constants get their data.
-  GraphReader(std::span<const OrtNode* const> nodes, Weights* weights, ReplacedWeights& replaced)
-      : weights_(weights), replaced_(replaced) {
+  GraphReader(std::span<const OrtNode* const> nodes, Weights* weights, ReplacedWeights& replaced,
+              bool splits_sparse = true)
+      : weights_(weights), replaced_(replaced), splits_sparse_(splits_sparse) {
     for (const OrtNode* node : nodes) graph.nodes.push_back(read_node(node));
   }
 
@@ -182,9 +189,14 @@ class GraphReader {
     return define(info, scopes_.front());
   }
 
+  // A sparse value has one for each of its parts.
   std::vector<int> indices_of(const ValueInfos& infos) {
     std::vector<int> indices;
-    for (const OrtValueInfo* info : infos) indices.push_back(index_of(info));
+    for (const OrtValueInfo* info : infos) {
+      const int first = index_of(info);
+      const int count = first >= 0 && graph.values[first].sparse_part ? onnx::kSparseParts : 1;
+      for (int i = 0; i < count; ++i) indices.push_back(first + i);
+    }
     return indices;
   }
 
@@ -197,13 +209,19 @@ class GraphReader {
     const std::string_view name = info ? get<const char*>(api().GetValueInfoName, info) : "";
     if (name.empty()) return -1;
     const auto [entry, is_new] = scope.emplace(name, static_cast<int>(graph.values.size()));
-    if (is_new) graph.values.push_back(read_value(info, name));
+    if (!is_new) return entry->second;
+    const OrtTypeInfo* type = declared_type(info);
+    if (splits_sparse_ && type && kind_of(type) == ONNX_TYPE_SPARSETENSOR) {
+      std::ranges::move(sparse_parts(name, type), std::back_inserter(graph.values));
+    } else {
+      graph.values.push_back(read_value(info, name, type));
+    }
     return entry->second;
   }
 
-  GraphValue read_value(const OrtValueInfo* info, std::string_view name) {
+  GraphValue read_value(const OrtValueInfo* info, std::string_view name, const OrtTypeInfo* type) {
     GraphValue value{.name = std::string(name)};
-    read_declared_type(info, value);
+    read_type(type, value);
     value.is_constant =
         get<bool>(api().ValueInfo_IsConstantInitializer, info) && !replaced_.contains(value.name);
     if (!value.is_constant || (!weights_ && is_declared_large(value))) return value;
@@ -274,6 +292,7 @@ class GraphReader {
 
   Weights* weights_;
   ReplacedWeights& replaced_;
+  bool splits_sparse_;
   std::vector<Scope> scopes_{1};  // the outermost graph's first
 };
 
@@ -297,8 +316,8 @@ bool reads_replaced_weight(const OrtNode* node, ReplacedWeights& replaced) {
   });
 }
 
-runtime::Offer read_offer(const OrtGraph* graph, ReplacedWeights& replaced) {
-  GraphReader reader(nodes_of(graph), nullptr, replaced);
+runtime::Offer read_offer(const OrtGraph* graph, ReplacedWeights& replaced, bool splits_sparse) {
+  GraphReader reader(nodes_of(graph), nullptr, replaced, splits_sparse);
   reader.graph.inputs = reader.indices_of(inputs_of(graph));
   reader.graph.outputs = reader.indices_of(outputs_of(graph));
   runtime::Offer offer{.graph = std::move(reader.graph)};
@@ -314,11 +333,13 @@ FusedGraph read_fused(const OrtGraph* graph, const OrtNode* fused_node, Weights&
                       ReplacedWeights& replaced) {
   GraphReader reader(nodes_of(graph), &weights, replaced);
   FusedGraph fused;
-  const std::vector<int> inputs = reader.indices_of(inputs_of(fused_node));
+  const ValueInfos inputs = inputs_of(fused_node);
   for (size_t slot = 0; slot < inputs.size(); ++slot) {
-    if (inputs[slot] < 0 || reader.graph.values[inputs[slot]].is_constant) continue;
-    reader.graph.inputs.push_back(inputs[slot]);
-    fused.input_slots.push_back(slot);
+    for (const int input : reader.indices_of({inputs[slot]})) {
+      if (input < 0 || reader.graph.values[input].is_constant) continue;
+      reader.graph.inputs.push_back(input);
+      fused.input_slots.push_back(slot);
+    }
   }
   reader.graph.outputs = reader.indices_of(outputs_of(fused_node));
   for (size_t slot = 0; slot < reader.graph.outputs.size(); ++slot) fused.output_slots.push_back(slot);

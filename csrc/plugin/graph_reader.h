@@ -16,8 +16,8 @@ bool awaits_inlining(const OrtGraph* graph);
 
 bool reads_replaced_weight(const OrtNode* node, ReplacedWeights& replaced);
 
-// For the capability check. It reads no weights.
-runtime::Offer read_offer(const OrtGraph* graph, ReplacedWeights& replaced);
+// For the capability check. It reads no weights. A sparse input that is not split has no type.
+runtime::Offer read_offer(const OrtGraph* graph, ReplacedWeights& replaced, bool splits_sparse);
 
 struct FusedGraph {
   onnx::Graph graph;                 // with the fused node's outputs, and its inputs that are not constant

@@ -109,7 +109,8 @@ void Provider::claim_nodes(const OrtGraph* graph, OrtEpGraphSupportInfo* support
   const bool is_body = get<const OrtNode*>(api().Graph_GetParentNode, graph) != nullptr;
   if (is_body && (writer_ || configuration_.flag("session.disable_model_compile"))) return;
 
-  runtime::Offer offer = read_offer(graph, replaced_);
+  // The schema of EPContext has no sparse inputs.
+  runtime::Offer offer = read_offer(graph, replaced_, /*splits_sparse=*/!writer_);
   std::vector<std::vector<int>> groups;
   for (size_t i = 0; i < nodes.size(); ++i) {
     if (!offer.providers[i].empty() || !is_context_node(nodes[i])) continue;

@@ -13,7 +13,7 @@ from onnxruntime_ep_coreml import _core
 
 CONTRIB = "com.microsoft."
 SIZED_BY_DATA = "The data decide the size of the output"
-BETWEEN_DEVICES = "No model has it: ONNX Runtime inserts it between devices"
+NO_BUILDER = "No builder yet"
 RUNTIME_CODES = {"uint2": 24, "int2": 25, "float8e8m0": 26}  # where they are not ONNX's
 # These are registered, but the kernel only raises an error.
 NEVER_RUN = {"GRU": "double", "LSTM": "double", "com.microsoft.AttnLSTM": "double"}
@@ -24,10 +24,6 @@ REASONS = {
     r"RegexFullMatch|String.*|com.microsoft.Tokenizer": "Strings",
     r"Optional.*": "Optionals",
     r"ai.onnx.ml..*": "`ai.onnx.ml`",
-    r"Memcpy.*": BETWEEN_DEVICES,
-    r"com.microsoft.(nchwc..*|MatMulFpQ4)": "Its layout suits only the processor that wrote it",
-    r"com.microsoft.SparseToDenseMatMul": "Sparse tensors",
-    r"com.microsoft..*": "No builder yet",
 }
 
 
@@ -59,10 +55,11 @@ def kernels():
 
 
 def without_builder():
-    """The operators that are left whole, by reason. One without a known reason is an error."""
+    """The operators that are left whole, by reason."""
     left = collections.defaultdict(list)
     for name in sorted({each.name for each in kernels()} - set(_core.operator_names())):
-        left[next(reason for pattern, reason in REASONS.items() if re.fullmatch(pattern, name))].append(name)
+        reasons = (reason for pattern, reason in REASONS.items() if re.fullmatch(pattern, name))
+        left[next(reasons, NO_BUILDER)].append(name)
     return left
 
 

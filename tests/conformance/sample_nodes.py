@@ -51,8 +51,8 @@ NEEDED = {
 }
 # Where the fewest inputs that the schema allows do not make a node.
 INPUT_COUNTS = {"DecoderMaskedMultiHeadAttention": 3, "QLinearConcat": 5}
-# No sample stands for these: they have bodies, sequences, tensors as attributes or constant weights.
-WITHOUT_SAMPLE = r"If|Loop|Scan|(?!Reverse).*Sequence.*|Constant.*|com.microsoft.Q?MoE"
+# These have no sample: they have bodies, sequences, sparse or constant inputs, or tensors as attributes.
+WITHOUT_SAMPLE = r"If|Loop|Scan|(?!Reverse).*Sequence.*|Constant.*|com.microsoft.(Q?MoE|SparseToDenseMatMul)"
 
 
 def sampled_operators():

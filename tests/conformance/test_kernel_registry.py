@@ -1,14 +1,17 @@
-"""Of the default domain, only strings, optionals and sizes that the data decide have no builder."""
+"""Only strings, optionals, `ai.onnx.ml` and sizes that the data decide have no builder."""
 
-from conformance.kernel_registry import BETWEEN_DEVICES, SIZED_BY_DATA, refused_types, without_builder
-
-
-def test_every_other_operator_of_the_default_domain_is_taken():
-    left = {reason for reason, names in without_builder().items() if any("." not in name for name in names)}
-    assert not left - {"Strings", "Optionals", SIZED_BY_DATA, BETWEEN_DEVICES}
+from conformance.kernel_registry import NO_BUILDER, refused_types, without_builder
+from harness.releases import released_before
 
 
-def test_every_type_that_has_a_kernel_in_the_default_domain_is_taken():
-    assert not {
-        reason: dict(left) for reason, left in refused_types().items() if any("." not in op for op in left)
-    }
+def is_promised(name):
+    """A later release may add to the other domains at any time."""
+    return "." not in name or released_before(1, 33)
+
+
+def test_every_other_operator_is_taken():
+    assert not list(filter(is_promised, without_builder()[NO_BUILDER]))
+
+
+def test_every_type_that_has_a_kernel_is_taken():
+    assert not {reason: dict(left) for reason, left in refused_types().items() if any(map(is_promised, left))}

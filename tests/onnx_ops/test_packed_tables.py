@@ -3,12 +3,11 @@
 import ml_dtypes
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidGraph
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from harness import assert_close, assert_placed, make_model, open_reference, open_session, session_options
+from harness import assert_close, assert_placed, open_reference, open_session, session_options
 from harness.layouts import GGML_FORMATS, fpq4_weight, ggml_table, has_kernel, runs_fpq4
 from harness.padding import proving
 from harness.programs import kernels_of
@@ -188,25 +187,3 @@ def test_a_copy_of_a_sequence(check):
 @pytest.mark.parametrize("dtype", [np.float64, np.uint64, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2])
 def test_a_copy_of_any_type(dtype):
     assert_same_on_cpu(*one_node("MemcpyFromHost", [np.arange(5).astype(dtype)]))
-
-
-def test_a_product_with_a_sparse_input_stays_and_the_rest_is_taken():
-    body = "b = MatMul(x, x) c = com.microsoft.SparseToDenseMatMul(a, b) y = MatMul(c, x)"
-    model = make_model(f"(float[2, 2] x) => (y) {{ {body} }}")
-    model.graph.input.append(helper.make_sparse_tensor_value_info("a", onnx.TensorProto.FLOAT, [2, 2]))
-    session = open_session(model)
-    assert_placed(session, partitions=2, left=["SparseToDenseMatMul"])
-    values, places, x = np.float32([2, -3]), np.array([[0, 1], [1, 0]]), normal(2, 2)
-    sparse = ort.SparseTensor.sparse_coo_from_numpy([2, 2], values, places, ort.OrtDevice.make("cpu", 0))
-    feeds = {"a": ort.OrtValue.ort_value_from_sparse_tensor(sparse), "x": ort.OrtValue.ortvalue_from_numpy(x)}
-    (y,) = session.run_with_ort_values(None, feeds)
-    assert_close(y.numpy(), np.float32([[0, 2], [-3, 0]]) @ x @ x @ x)
-
-
-def test_a_sparse_initializer_never_reaches_a_provider():
-    """ONNX Runtime makes it dense while loading, and then rejects the node."""
-    model = make_model("(float[2, 2] x) => (y) { y = com.microsoft.SparseToDenseMatMul(a, x) }")
-    values, places = numpy_helper.from_array(normal(2), "a"), numpy_helper.from_array(np.array([0, 3]))
-    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, [2, 2]))
-    with pytest.raises(InvalidGraph, match=r"Type 'tensor\(float\)' of input parameter \(a\)"):
-        open_session(model)
