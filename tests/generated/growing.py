@@ -107,6 +107,7 @@ class Graph:
         self.pool = []  # inputs and results that later nodes may read
         self.results = []
         self.count = 0
+        self.limit = MAX_MAGNITUDE  # for the results of the node that is being added
 
     def reseed(self, *key):
         self.random = np.random.default_rng(key)
@@ -201,10 +202,11 @@ class Graph:
         earlier = self._earlier(lambda each: (each.shape, each.dtype) == (tuple(shape), dtype), special)
         return earlier if earlier and self.sometimes() else self.given(self.numbers(shape, dtype))
 
-    def add(self, op, *inputs, outputs=1, rounds=True, **attributes):
+    def add(self, op, *inputs, outputs=1, rounds=True, limit=MAX_MAGNITUDE, **attributes):
         """Add a node and return its results. A list is an int64 constant; a float has the tensors' type.
 
         `rounds` scales its rounding error. Without any, equal inputs give all implementations equal results.
+        Results may be as large as `limit`. If that is not the usual one, other moves do not read them.
         """
         first = next((each for each in inputs if isinstance(each, Tensor)), None)
         inputs = [self._operand(each, first) for each in inputs]
@@ -213,10 +215,11 @@ class Graph:
         sources = [each.name if each else "" for each in inputs]
         node = helper.make_node(op_type, sources, names, domain=domain or None, **attributes)
         present = [each for each in inputs if each]
+        self.limit = limit
         with np.errstate(all="ignore"):
             results = self._evaluate(self._open(node, present), present, rounds)
         self.nodes.append(node)
-        self.pool += results
+        self.pool += results if limit == MAX_MAGNITUDE else []
         self.results += results
         return results[0] if outputs == 1 else results
 
@@ -231,14 +234,13 @@ class Graph:
         except runtime.NotImplemented:  # it has no kernel for these types
             raise Unfit from None
 
-    @staticmethod
-    def _run(session, feeds):
+    def _run(self, session, feeds):
         try:
             arrays = session.run(None, feeds)
         except runtime.NotImplemented:
             raise Unfit from None
         for array in arrays:
-            too_large = array.size > MAX_OUTPUT or array.ndim > MAX_RANK or scale_of(array) > MAX_MAGNITUDE
+            too_large = array.size > MAX_OUTPUT or array.ndim > MAX_RANK or scale_of(array) > self.limit
             if too_large or (array.dtype == np.float16 and not np.isfinite(array).all()):
                 raise Unfit
         return arrays

@@ -12,7 +12,17 @@ import onnxruntime as ort
 import pytest
 from onnx import helper
 
-from generated import fusion_moves, layer_moves, pattern_moves, quantized_moves, tensor_moves
+from generated import (
+    contrib_moves,
+    form_moves,
+    fusion_moves,
+    gate_moves,
+    layer_moves,
+    layout_moves,
+    pattern_moves,
+    quantized_moves,
+    tensor_moves,
+)
 from generated.arbitration import first_fault, forbidden_operator
 from generated.enclosing import CONTROL_FLOW
 from generated.growing import TOLERANCE, Case, Graph, Tensor, Unfit, is_near
@@ -25,7 +35,8 @@ from onnxruntime_ep_coreml import _core
 from onnxruntime_ep_coreml._provider.session import core_session
 
 FUSED = pattern_moves.MOVES + quantized_moves.MOVES + fusion_moves.MOVES
-MOVES = tensor_moves.MOVES + layer_moves.MOVES + 2 * FUSED
+RARE = contrib_moves.MOVES + form_moves.MOVES + gate_moves.MOVES + layout_moves.MOVES
+MOVES = tensor_moves.MOVES + layer_moves.MOVES + 2 * FUSED + RARE
 PASSES = sorted(_core.optional_passes())
 CHANGES = NEAR_MISSES + ([] if released_before(1, 27) else CONTROL_FLOW)
 VARIATIONS = 60  # attempts for each grown graph

@@ -35,15 +35,16 @@ def test_scores_of_a_prompt_with_padding(check_node, stage):
 
 
 def test_scores_of_a_chunk_with_padding(check):
-    text = f"""(float[2,3,8] q, float[2,3,8] k, float[2,1,6,8] past, int32[2] last, int32 total, int32[2] valid)
-        => (float[2,1,3,T] scores) {{
+    text = f"""(float[2,3,8] q, float[2,3,8] k, float[2,1,6,8] past, int32[2] last, int32 total,
+        int32[2] valid) => (float[2,1,3,T] scores) {{
         y, keys, values, scores = {GROUP_QUERY}<num_heads = 1, kv_num_heads = 1, qk_output = 2>(
             q, k, k, past, past, last, total,,,,,,,,,, valid) }}"""
     check(text, {"last": [3, 1], "total": 4, "valid": [3, 1]})
 
 
 def test_the_total_length_is_not_rounded_up_where_it_sizes_the_scores(check):
-    text = f"""(float[1,1,8] q, float[1,1,300,8] past, int32[1] last, int32 total) => (float[1,1,1,T] scores) {{
+    text = f"""(float[1,1,8] q, float[1,1,300,8] past, int32[1] last, int32 total)
+        => (float[1,1,1,T] scores) {{
         y, keys, values, scores = {GROUP_QUERY}<num_heads = 1, kv_num_heads = 1, qk_output = 1>(
             q, q, q, past, past, last, total) }}"""
     check(text, [{"last": [total - 1], "total": total} for total in (5, 6)], backends=["CPU"])
@@ -51,7 +52,8 @@ def test_the_total_length_is_not_rounded_up_where_it_sizes_the_scores(check):
 
 def shared_cache(node, count, more=""):
     return f"""(float[2,{count},16] q, float[2,{count},16] k, float[2,{count},16] v, float[2,2,6,8] keys,
-        float[2,2,6,8] values, int32[1] past {more}) => (float[2,{count},16] y, float[2,2,{count},T] scores) {{
+        float[2,2,6,8] values, int32[1] past {more})
+        => (float[2,{count},16] y, float[2,2,{count},T] scores) {{
         y, new_keys, new_values, scores = com.microsoft.{node} }}"""
 
 

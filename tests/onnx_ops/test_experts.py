@@ -198,7 +198,7 @@ def test_qmoe_with_weights_that_are_inputs(check, bits, block, names):
 
 
 def assert_like_the_shared_kernel(check, text, weights, tolerance, **options):
-    """That kernel takes the earlier of equal experts. Weights that are inputs take another way than constants."""
+    """That kernel takes the earlier of equal experts. Fed weights take another way than constants."""
     scores = np.random.default_rng(0).integers(0, 3, (6, EXPERTS)).tolist()
     check(text, {"scores": scores}, initializers=weights, atol=tolerance, **options)
     model, fed = as_inputs(text, weights, ["up", "down"])

@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from generated import gate_moves
-from generated.growing import Graph, Unfit, is_near
 from harness import assert_placed, make_model, open_reference, open_session, session_options
 from harness.releases import released_before
 from harness.stored_types import run_on_stored_types
@@ -108,22 +106,3 @@ def test_a_multimodal_position_outside_the_tables_is_an_error(position):
     feeds = {"x": normal(1, 1, 1, 6), "at": np.int64([[[0]], [[1]], [[position]]]), "table": normal(4, 3)}
     with pytest.raises(Exception, match=f"position {position} is out of range"):
         open_session(model, Backend="CPU").run(None, feeds)
-
-
-@pytest.mark.parametrize("move", gate_moves.MOVES, ids=lambda move: move.__name__)
-def test_random_forms_match_onnx_runtime(move):
-    compared = 0
-    for seed in range(25):
-        graph = Graph()
-        graph.reseed(seed)
-        try:
-            move(graph)
-        except Unfit:
-            continue
-        case = graph.finish()
-        session = open_session(case.model, session_options(optimize=False), Backend="CPU")
-        assert_placed(session)
-        for actual, wanted in zip(session.run(None, case.feeds), case.outputs, strict=True):
-            assert is_near(actual, wanted.array, wanted.tolerance), case
-        compared += 1
-    assert compared > 12

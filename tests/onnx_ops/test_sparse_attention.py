@@ -78,7 +78,7 @@ def test_local_blocks_and_a_stride(backend, constant):
 
 @pytest.mark.parametrize(("count", "lengths"), [(1, [11, 6]), (3, [5, 11]), (11, [11, 6])])
 def test_entries_of_different_lengths_give_what_each_does_alone(backend, count, lengths):
-    """In one batch, ONNX Runtime reads another head's weights for the shorter entry. The last case is a prompt."""
+    """In one batch, ONNX Runtime reads another head's weights for the shorter entry."""
     model = sparse_attention(4, compressed(np.eye(3, dtype=bool)[None]), attributes=", do_rotary = 1")
     feeds = next(generation([count], batch=2)) | {
         "total": np.array(11, np.int32),

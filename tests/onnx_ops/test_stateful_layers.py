@@ -1,4 +1,4 @@
-"""Linear attention and causal convolutions, which carry a state. test_gate_builders.py has random forms."""
+"""Linear attention and causal convolutions, which carry a state."""
 
 import numpy as np
 import onnxruntime as ort
