@@ -85,13 +85,14 @@ int64_t keys_in_sight(const AttentionBlock& a) {
   return needed;
 }
 
+// Highway's != is false for NaN on x86.
 HWY_INLINE bool rows_equal(const float* first, int64_t stride, int64_t rows, int64_t size) {
   for (int64_t row = rows; stride != 0 && --row > 0;) {
-    auto differs = hn::FirstN(kF, 0);
+    auto equal = hn::FirstN(kF, kLanes);
     for_vectors(size, [&](int64_t i, int64_t n) {
-      differs = hn::Or(differs, load(first + i, n) != load(first + row * stride + i, n));
+      equal = hn::And(equal, load(first + i, n) == load(first + row * stride + i, n));
     });
-    if (!hn::AllFalse(kF, differs)) return false;
+    if (!hn::AllTrue(kF, equal)) return false;
   }
   return true;
 }
