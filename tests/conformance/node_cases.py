@@ -35,6 +35,7 @@ DISPUTES = {
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "It counts the overhang of `ceil_mode` as padding."
     ),
+    r"averagepool_1d_dilations_same_(upper|lower)": "ONNX Runtime pads as if there were no dilation.",
     r"dft_inverse(_opset19)?": "It expects, to 1e-7, rounding noise that only double precision reproduces.",
     r"hammingwindow(_symmetric)?": "Its coefficients are those of an opset that ONNX Runtime cannot load.",
     r"(logsoftmax|sce)_small_.*_expanded.*": "The graph rounds a sum just above 1 to 1.",

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from harness.releases import takes_control_flow
+
 
 def test_ties_in_a_quantised_convolution_fall_as_in_onnx_runtime(check):
     graph = """(uint8[1,17,11,6] x) => (uint8[] y) <float s = {0.125}, uint8 z = {127}, int8 wz = {2}> {
@@ -68,3 +70,42 @@ def test_a_compressed_weight_folds_where_core_ml_could_not_compute_with_it(check
         real = DequantizeLinear(w, s)  wide = Cast<to = 11>(real)  square = Mul(wide, wide)
         weight = Cast<to = 1>(square)  y = Mul(x, weight) }"""
     check(graph)
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_nan_in_one_row_of_an_otherwise_even_mask_spoils_that_query_alone(check, guarded):
+    guard = "bad = IsNaN(p)  kept = Where(bad, zero, p)" if guarded else "kept = Identity(p)"
+    graph = f"""(float[2,9,8] q, float[2,8,3] k, float[2,3,8] v, float[2,9,3] mask) => (y)
+        <float zero = {{0}}> {{
+        s = MatMul(q, k)  t = Add(s, mask)  p = Softmax(t)  {guard}  y = MatMul(kept, v) }}"""
+    mask = np.zeros((2, 9, 3), np.float32)
+    mask[0, 0, 1] = mask[1, 4, 2] = np.nan
+    check(graph, {"mask": mask})
+
+
+@takes_control_flow
+def test_a_shape_may_come_from_a_scan_that_reads_only_a_shape(check):
+    graph = """(float[n, 2] x) => (y) <int64[4, 1] rest = {-1, -1, -1, -1}, int64 one = {1}> {
+        shapes = Scan<num_scan_inputs = 1, body = body (int64[1] row) => (int64[2] shape) {
+            last = Shape<start = 1>(x)  shape = Concat<axis = 0>(last, row) }>(rest)
+        chosen = Gather(shapes, one)  turned = Reshape(x, chosen)  y = Sin(turned) }"""
+    check(graph, {"x": np.float32([[1, 2], [3, 4], [5, 6]])})
+
+
+@pytest.mark.parametrize("outputs", ["y", "y, indices"])
+@pytest.mark.parametrize(("element", "order"), [("float", 0), ("float", 1), ("float16", 0), ("int8", 0)])
+def test_a_dilated_window_that_holds_only_padding(check, outputs, element, order):
+    graph = f"""({element}[1,2,2,3] x) => ({outputs}) {{ {outputs} = MaxPool<dilations = [3, 1],
+        kernel_shape = [2, 2], pads = [1, 0, 1, 0], storage_order = {order}>(x) }}"""
+    check(graph)
+
+
+def test_the_mean_loss_of_no_samples_is_zero(check):
+    check("(float[0,2] x, int64[0] t) => (y) { y = NegativeLogLikelihoodLoss(x, t) }")
+
+
+@pytest.mark.parametrize("op", ["AveragePool<count_include_pad = 1,", "AveragePool<", "MaxPool<", "LpPool<"])
+@pytest.mark.parametrize("size", [20, 31])
+def test_a_last_window_that_negative_same_padding_reaches(check, op, size):
+    window = 'auto_pad = "SAME_UPPER", ceil_mode = 1, dilations = [2], kernel_shape = [2], strides = [4]'
+    check(f"(float[] x) => (y) {{ y = {op} {window}>(x) }}", {"x": np.sin(np.float32([[range(size)]]))})

@@ -82,10 +82,20 @@ size_t LoopBody::result_offset(size_t index) const {
 std::shared_ptr<const LoopBody> body_of(const Op& loop) { return attach(*loop[0].constant(), nullptr); }
 
 Values repeat(Builder& b, LoopBody body, const Values& operands) {
+  // An operand whose shape alone matters would keep a loop over constants from folding.
+  Values inputs = operands.first(body.state_count);
+  std::vector<Port>& ports = body.program.inputs;
+  for (const Value operand : operands.from(body.state_count)) {
+    const auto port = ports.begin() + 1 + std::ssize(inputs);
+    if (port->value.uses() > 0) {
+      inputs.push_back(operand);
+    } else {
+      ports.erase(port);
+    }
+  }
   const std::vector<std::byte> zeros(kHolderType.bytes());
   const ConstantRef holder = Constant::copy_of(zeros.data(), zeros.size());
   const auto held = attach(*holder, std::make_shared<LoopBody>(std::move(body)));
-  Values inputs = operands;
   inputs.insert(0, b.constant(kHolderType, holder));
   const Value bytes = loop(inputs);
   Values results;

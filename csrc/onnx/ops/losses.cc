@@ -19,6 +19,9 @@ class Loss {
   // The classes are on axis 1 of the scores. A sum over many samples would overflow fp16.
   Value operator()(Value scores, Value targets, Value class_weights) const {
     Builder& b = scores.builder();
+    // Its function then has a ReduceMean, which ONNX Runtime gives as 0 for no elements.
+    if (targets.count() == 0 && reduction_ == Reduction::mean && !ignored_ && !class_weights)
+      return mil::like(scores, 0);
     Value classes = mil::cast(targets, DType::int64), counts;
     if (ignored_) {
       counts = mil::not_equal(classes, b.integer(*ignored_));

@@ -2,6 +2,7 @@
 // combine strided slices, one axis at a time.
 #include <cfloat>
 #include <cmath>
+#include <numeric>
 
 #include "mil/ops/convolution.h"
 #include "mil/ops/reduction.h"
@@ -15,11 +16,13 @@ namespace {
 struct Pool : Window {
   Ints overhang;  // laid out as `pad` is
   Shape sizes;    // of the output
-  Ints skipped;   // by axis, the elements before the first window
+  Ints skipped,
+      cut;  // by axis, the elements before the first window, and those at the end that count as padding
 
   bool needs_slices() const { return dilations != Ints(axes(), 1) || axes() > kMaxWindowAxes; }
   Value without_skipped(Value x) const {
-    for (size_t axis = 0; axis < axes(); ++axis) x = mil::slice(x, 2 + axis, skipped[axis], x.dim(2 + axis));
+    for (size_t axis = 0; axis < axes(); ++axis)
+      x = mil::slice(x, 2 + axis, skipped[axis], x.dim(2 + axis) - cut[axis]);
     return x;
   }
   bool empty() const { return mil::product(sizes) == 0; }
@@ -39,6 +42,15 @@ struct Pool : Window {
     const int64_t begin = k * dilations[axis];
     return mil::slice(x, 2 + axis, begin, begin + (sizes[axis] - 1) * strides[axis] + 1, strides[axis]);
   }
+  // Whether a dilated window steps over all of x, and holds only padding.
+  bool can_miss(Value x) const {
+    for (size_t axis = 0; axis < axes(); ++axis) {
+      for (int64_t start = -pad[2 * axis]; start < 0; start += strides[axis]) {
+        if (start + mil::round_up(-start, dilations[axis]) >= x.dim(2 + axis) - skipped[axis]) return true;
+      }
+    }
+    return false;
+  }
   Value fold(Value x, const mil::Binary& combine, double identity) const {
     for (size_t axis = 0; axis < axes(); ++axis) {
       const Value source = padded(x, axis, identity);
@@ -56,7 +68,8 @@ class PoolAttributes : WindowAttributes {
         ceil_mode_(node.flag("ceil_mode")),
         odd_first_(node.text("auto_pad", "") == "SAME_LOWER") {}
 
-  Pool pool(Value x) const {
+  // With `cuts_end`, no window reads what negative padding takes off the end.
+  Pool pool(Value x, bool cuts_end = false) const {
     Pool p{as_written(x.shape(), kernel_shape())};
     p.overhang.resize(p.pad.size());
     for (size_t i = 0; i < p.axes(); ++i) {
@@ -72,7 +85,8 @@ class PoolAttributes : WindowAttributes {
       const int64_t unread = std::max<int64_t>(-p.pad[2 * i + 1], 0);
       p.pad[2 * i] += p.skipped[i];
       p.pad[2 * i + 1] += unread;
-      p.overhang[2 * i + 1] = std::max<int64_t>(steps * p.strides[i] - room - unread, 0);
+      p.cut.push_back(cuts_end ? unread : 0);
+      p.overhang[2 * i + 1] = std::max<int64_t>(steps * p.strides[i] - room - unread + p.cut[i], 0);
       p.pad[2 * i + 1] += p.overhang[2 * i + 1];
       p.sizes.push_back(steps + 1);
     }
@@ -104,6 +118,7 @@ Value offsets_in_channel(Builder& b, const Shape& sizes, bool column_major) {
 // order.
 Outputs maxima_and_indices(Builder& b, Value x, const Pool& p, bool column_major) {
   const Shape sizes = spatial_sizes(x.shape());
+  const bool can_miss = p.can_miss(x);
   Value index = p.without_skipped(offsets_in_channel(b, sizes, column_major));
   x = p.without_skipped(x);
   for (size_t axis = p.axes(); axis-- > 0;) {
@@ -119,10 +134,23 @@ Outputs maxima_and_indices(Builder& b, Value x, const Pool& p, bool column_major
       x = mil::maximum(x, candidate);
     }
   }
+  if (can_miss) {  // ONNX Runtime then gives the offset of the coordinates -1
+    Shape stored = sizes;
+    if (column_major) std::reverse(stored.begin(), stored.end());
+    const Ints steps = mil::strides_of(stored);
+    const auto nowhere = static_cast<double>(-std::reduce(steps.begin(), steps.end()));
+    index = mil::select(mil::less(index, mil::like(index, 0)), mil::like(index, nowhere), index);
+  }
   Shape channels = x.shape().first(2);
   channels.resize(x.rank(), 1);
   const Value channel = mil::reshape(mil::arange(b, mil::product(channels), DType::int64), channels);
   return {x, mil::cast(index, DType::int64) + channel * b.integer(mil::product(sizes))};
+}
+
+// What ONNX Runtime gives for a window without an element. It pools fp16 in fp32.
+double lowest_of(DType dtype) {
+  if (!mil::is_float(dtype)) return dtype == DType::int8 ? INT8_MIN : 0;
+  return dtype == DType::fp64 ? -DBL_MAX : -FLT_MAX;
 }
 
 Emitter max_pool(Node& node) {
@@ -136,6 +164,13 @@ Emitter max_pool(Node& node) {
                   : p.needs_slices()
                       ? Outputs(p.fold(p.without_skipped(x), mil::maximum, -INFINITY))
                       : Outputs(mil::max_pool(p.without_skipped(x), p.kernel, p.strides, p.pad));
+    if (p.can_miss(x)) {
+      const Value ones =
+          mil::with_rank(mil::full(b.integer(1, DType::int32), spatial_sizes(x.shape())), x.rank());
+      const Value seen = p.fold(p.without_skipped(ones), mil::maximum, 0);
+      out[0] =
+          mil::select(mil::equal(seen, mil::like(seen, 0)), mil::like(x, lowest_of(in[0].dtype())), out[0]);
+    }
     out[0] = mil::cast(out[0], in[0].dtype());
     return out;
   };
@@ -209,7 +244,7 @@ Emitter average_pool(Node& node) {
   const bool count_overhang = node.source().domain == "com.microsoft.nchwc";
   return [=](Builder&, Inputs in) {
     Value x = in[0];
-    Pool p = attributes.pool(x);
+    Pool p = attributes.pool(x, /*cuts_end=*/true);
     if (p.empty()) return p.empty_output(x, x.dtype());
     x = p.without_skipped(x);
     if (count_padding) {
