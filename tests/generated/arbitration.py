@@ -6,11 +6,17 @@ and each node is judged on the operands that the provider gave it. An error can 
 Runtime does not check every shape, and then returns memory that it never wrote.
 """
 
+import re
+
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from generated.growing import OneNode, declare, is_near, model_of
+from generated.truths import truth_of
 from generated.variations import reads_of
+from harness import open_reference, session_options
 from harness.float64 import run_in_float64
 
 
@@ -25,21 +31,24 @@ def trace(case, open_model):
     return constants | case.feeds | {each.name: x for each, x in zip(case.results, computed, strict=True)}
 
 
+def agrees(actual, expected, tolerance):
+    if np.ma.is_masked(expected) and actual.shape == expected.shape:
+        actual, expected = actual[~expected.mask], expected.compressed()
+    return is_near(actual, np.asarray(expected).astype(actual.dtype), tolerance)
+
+
 def is_right(node, values, tolerances):
     """Whether the node's results are near ONNX Runtime's or near float64's, for the same operands."""
     feeds = {name: values[name] for name in reads_of(node) if name in values}
     reference = OneNode(node, feeds)
 
     def matches(expected):
-        return all(
-            is_near(values[name], array.astype(values[name].dtype), tolerances[name])
+        return expected is not None and all(
+            agrees(values[name], array, tolerances[name])
             for name, array in zip(node.output, expected, strict=True)
         )
 
-    # ONNX's evaluator lacks the operators of other domains.
-    return matches(reference.run(None, feeds)) or (
-        not node.domain and matches(run_in_float64(reference.model, feeds))
-    )
+    return matches(reference.run(None, feeds)) or matches(truth_of(node, reference.model, feeds))
 
 
 def first_fault(case, outputs, open_model):
@@ -57,18 +66,27 @@ def first_fault(case, outputs, open_model):
 
 
 def is_forbidden(node, values):
-    """Whether ONNX's shape inference or its evaluator rejects the node with these operands."""
+    """Whether the schema's shape inference or ONNX's evaluator rejects the node with these operands."""
     operands = {name: values[name] for name in node.input if name}
     model = model_of([node], [], list(map(helper.make_empty_tensor_value_info, node.output)), operands)
+    open_reference(model, session_options(optimize=False, threads=1))
     try:
         onnx.shape_inference.infer_shapes(model, strict_mode=True)
-        run_in_float64(model, {})
+        if not node.domain:
+            run_in_float64(model, {})
     except (onnx.shape_inference.InferenceError, ValueError, IndexError):
         return True
     return False
 
 
-def forbidden_operator(case, error):
+def forbidden_operator(make_case, error):
     """The operator that the provider's `error` names, if ONNX forbids such a node of the graph."""
-    named = (node for node in case.model.graph.node if not node.domain and f"({node.op_type})" in error)
-    return next((node.op_type for node in named if is_forbidden(node, case.values)), None)
+    try:
+        case = make_case()
+        named = (node for node in case.model.graph.node if f"({node.op_type})" in error)
+        return next((node.op_type for node in named if is_forbidden(node, case.values)), None)
+    except (
+        Fail
+    ) as refusal:  # ONNX Runtime applies the schemas, those of other domains too, once it knows the shapes
+        found = re.search(r"Op \((\w+)\) \[ShapeInferenceError\]", str(refusal))
+        return found[1] if found and f"({found[1]})" in error else None

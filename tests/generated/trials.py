@@ -43,6 +43,8 @@ VARIATIONS = 60  # attempts for each grown graph
 LEVELS = [ort.GraphOptimizationLevel.ORT_ENABLE_BASIC, ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED]
 OPTIMISED = 0.06  # of the graphs
 SIMULATED = 50  # one graph in this many runs on the Simulator too, which takes ten times as long
+# ONNX Runtime does not check this, and writes past its buffer, which would crash whatever runs next.
+OVERRUN = "(Inverse): the matrices must be square"
 PLAIN = session_options(optimize=False, threads=1)
 PLAIN.enable_cpu_mem_arena = PLAIN.enable_mem_pattern = False  # they pay only over many runs
 
@@ -124,7 +126,7 @@ def difference(trial, feeds, actual, expected, cache, totals):
 
 def needless(error, trial, feeds, totals):
     """The provider's error, unless ONNX forbids the node too. Such a graph is not counted."""
-    operator, _ = attempt(lambda: forbidden_operator(unrolled_case_of(trial, feeds), error))
+    operator, _ = attempt(lambda: forbidden_operator(lambda: unrolled_case_of(trial, feeds), error))
     if not operator:
         return error
     totals[f"errors for a node that ONNX forbids: {operator}"] += 1
@@ -136,21 +138,27 @@ def judge(trial, totals, announce=lambda who: None):
     source = trial.model.SerializeToString()
     announce("ONNX Runtime")
     reference, _ = attempt(lambda: reference_of(source))
-    wanted = [attempt(lambda feeds=feeds: reference.run(None, feeds))[0] for feeds in trial.runs if reference]
     if not reference:
         totals["invalid"] += 1
         return None
-    announce("the provider")
-    valid = any(each is not None for each in wanted)
+    valid = 0
     with environment_of(trial) as cache:
+        announce("the provider")
         session, error = attempt(lambda: trial.open(source, cache))
         # Feeds that ONNX Runtime rejects may give any result or error, but must not crash or spoil the next.
-        for feeds, expected in zip(trial.runs, wanted, strict=True):
+        for feeds in trial.runs:
+            announce("the provider")
             actual, error = (
                 attempt(lambda feeds=feeds: session.run(None, feeds)) if session else (None, error)
             )
+            if error and OVERRUN in error:
+                continue
+            announce("ONNX Runtime")
+            expected, _ = attempt(lambda feeds=feeds: reference.run(None, feeds))
             if expected is None:
                 continue
+            announce("the provider")
+            valid += 1
             if error:
                 return needless(error, trial, feeds, totals)
             if fault := difference(trial, feeds, actual, expected, cache, totals):
@@ -162,11 +170,11 @@ def judge(trial, totals, announce=lambda who: None):
     else:
         totals[f"graphs on the {trial.backend}"] += 1
         totals.update(f"with {change}" for change in set(trial.changes))
-        totals["with other sizes"] += sum(each is not None for each in wanted) > 1
+        totals["with other sizes"] += valid > 1
         if found.left:
             totals.update(
                 {
-                    f"left: {each['op_type']}"
+                    f"left on the {trial.backend}: {each['op_type']}"
                     for each in core_session(session).refusals()
                     if each["cause"] == "unsupported"
                 }
