@@ -11,7 +11,7 @@ WEIGHTS = {"w": np.random.default_rng(0).standard_normal((8, 8)).astype(np.float
 BRANCHES = """(bool flag, float[8,8] x) => (float[8,8] y) {{
     y = If(flag) <then_branch = yes () => (float[8,8] a) {{ a = MatMul(x, w) }},
                   else_branch = no () => (float[8,8] b) {{ h = MatMul(x, w)  {} }}> }}"""
-INVERSE = BRANCHES.format("b = com.microsoft.Inverse(h)")
+BINARIZED = BRANCHES.format("b = ai.onnx.ml.Binarizer(h)")
 CONVERGING = """(float[8,8] x) => (float[8,8] y) <bool go = {1}, float small = {0.01}, float tenth = {0.1}> {
     y = Loop(, go, x) <body = step (int64 i, bool more, float[8,8] h) => (bool again, float[8,8] next) {
         m = MatMul(h, w)  next = Mul(m, tenth)  top = ReduceMax<keepdims = 0>(next)
@@ -25,12 +25,12 @@ def reasons(model):
 
 @pytest.mark.parametrize("optimize", [False, True])
 def test_branches_are_taken_with_outer_constants(check, optimize):
-    feeds, left = [{"flag": True}, {"flag": False}], ["If", "Inverse"]
-    check(INVERSE, feeds, initializers=WEIGHTS, partitions=2, left=left, optimize=optimize, rtol=1e-2)
+    feeds, left = [{"flag": True}, {"flag": False}], ["If", "Binarizer"]
+    check(BINARIZED, feeds, initializers=WEIGHTS, partitions=2, left=left, optimize=optimize, rtol=1e-2)
 
 
 def test_outer_constants_are_weights_and_not_inputs():
-    partitions = coreml.explain(make_model(INVERSE, initializers=WEIGHTS)).partitions
+    partitions = coreml.explain(make_model(BINARIZED, initializers=WEIGHTS)).partitions
     assert [(p.body_of, [port.name for port in p.inputs]) for p in partitions] == [("y", ["x"])] * 2
 
 
@@ -43,8 +43,8 @@ def test_a_loop_that_runs_until_its_data_converges(check):
     ("model", "reason"),
     [
         (
-            INVERSE,
-            "in its else_branch, b (Inverse) cannot be taken: the operator com.microsoft.Inverse is not",
+            BINARIZED,
+            "in its else_branch, b (Binarizer) cannot be taken: the operator ai.onnx.ml.Binarizer is not",
         ),
         (
             BRANCHES.format("n = NonZero(h)  s = Size(n)  f = Cast<to = 1>(s)  b = Add(h, f)"),

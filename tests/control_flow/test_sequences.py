@@ -73,16 +73,16 @@ def test_a_map(check):
 
 def test_a_sequence_is_made_in_the_partition_that_uses_it_up(check):
     model = """(float[8,8] x) => (float[16,8] y) {
-        h = MatMul(x, w)  s = SequenceConstruct(h)  i = com.microsoft.Inverse(h)
+        h = MatMul(x, w)  s = SequenceConstruct(h)  i = ai.onnx.ml.Binarizer(h)
         t = SequenceInsert(s, i)  c = ConcatFromSequence<axis = 0>(t)  y = MatMul(c, w) }"""
-    check(model, initializers=WEIGHTS, partitions=2, left=["Inverse"], rtol=1e-2, atol=1e-3)
+    check(model, initializers=WEIGHTS, partitions=2, left=["Binarizer"], rtol=1e-2, atol=1e-3)
 
 
 def test_a_sequence_that_data_divides_stays(check):
     model = """(float[8,8] x) => (float[16,8] y) <int64 zero = {0}> {
-        h = MatMul(x, w)  s = SequenceConstruct(h)  a = SequenceAt(s, zero)  i = com.microsoft.Inverse(a)
+        h = MatMul(x, w)  s = SequenceConstruct(h)  a = SequenceAt(s, zero)  i = ai.onnx.ml.Binarizer(a)
         t = SequenceInsert(s, i)  c = ConcatFromSequence<axis = 0>(t)  y = MatMul(c, w) }"""
-    left = ["Inverse", "SequenceConstruct", "SequenceAt", "SequenceInsert", "ConcatFromSequence"]
+    left = ["Binarizer", "SequenceConstruct", "SequenceAt", "SequenceInsert", "ConcatFromSequence"]
     check(model, initializers=WEIGHTS, partitions=2, left=left, rtol=1e-2, atol=1e-3)
 
 

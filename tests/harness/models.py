@@ -16,7 +16,8 @@ def make_model(model, *, opset=21, initializers=None):
     """
     if isinstance(model, str):
         ir_version = max(8, helper.find_min_ir_version_for([helper.make_opsetid("", opset)], True))
-        header = f'<ir_version: {ir_version}, opset_import: ["" : {opset}, "com.microsoft" : 1]> graph '
+        domains = f'"" : {opset}, "com.microsoft" : 1' + ', "ai.onnx.ml" : 3' * ("ai.onnx.ml." in model)
+        header = f"<ir_version: {ir_version}, opset_import: [{domains}]> graph "
         result = onnx.parser.parse_model(model if model.lstrip().startswith("<") else header + model)
     else:
         result = onnx.ModelProto()

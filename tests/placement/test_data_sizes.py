@@ -61,10 +61,10 @@ def test_light_nodes_join_several_sizes_before_the_partition(backend):
 
 def test_a_scatter_brings_back_the_size_of_its_input(backend):
     model = selection("""whole = ScatterND(x, at, rows)  square = Einsum<equation = "ij,ik->jk">(whole, whole)
-        inverse = com.microsoft.Inverse(square)  e = Tanh(whole)  top = ReduceMax(inverse)  m = Mul(e, top)
+        signs = ai.onnx.ml.Binarizer(square)  e = Tanh(whole)  top = ReduceMax(signs)  m = Mul(e, top)
         a = Abs(m)  y = Neg(a)""")
     found = placement(open_session(model, Backend=backend))
-    assert (len(found.partitions), found.left) == (3, ["Inverse", "NonZero"])
+    assert (len(found.partitions), found.left) == (3, ["Binarizer", "NonZero"])
 
 
 @pytest.mark.parametrize("classes", [1, 12])

@@ -23,13 +23,13 @@ def test_random_graphs_get_the_fewest_acyclic_partitions(recipe):
             lines.append(f"v{i} = MatMul(v{sources[0]}, v{sources[1]})")
         else:
             sources = sources[:1]
-            lines.append(f"v{i} = com.microsoft.Inverse(v{sources[0]})")
+            lines.append(f"v{i} = ai.onnx.ml.Binarizer(v{sources[0]})")
         runs.append(max(runs[s] + (take and not taken[s]) for s in sources))
         taken.append(take)
     outputs = ", ".join(f"float[2,2] v{i}" for i in range(1, len(runs)))
     model = f"(float[2,2] v0) => ({outputs}) {{ {' '.join(lines)} }}"
     turn = np.float32([[0.6, -0.8], [0.8, 0.6]])
-    check(model, {"v0": turn}, backends=["CPU"], partitions=max(runs), left=["Inverse"], atol=1e-3)
+    check(model, {"v0": turn}, backends=["CPU"], partitions=max(runs), left=["Binarizer"], atol=1e-3)
 
 
 def test_shape_arithmetic_does_not_cut(check):
@@ -93,8 +93,8 @@ def test_a_trivial_piece_is_given_back(check):
     check(model, left=["NonZero", "Cast", "Neg"])
     assert reasons(model)["found"] == "the size of its output depends on the data"
     assert "too little work" in reasons(model)["f"]
-    model = "(float[2,2] x) => (float[2,2] y) { i = com.microsoft.Inverse(x)  y = Neg(i) }"
-    check(model, partitions=0, left=["Inverse", "Neg"])
+    model = "(float[2,2] x) => (float[2,2] y) { i = ai.onnx.ml.Binarizer(x)  y = Neg(i) }"
+    check(model, partitions=0, left=["Binarizer", "Neg"])
     assert "to pay for the boundary" in reasons(model)["y"]
 
 
@@ -109,7 +109,7 @@ def test_a_trivial_model_is_taken_whole(check):
 def test_a_weight_is_prepared_in_the_partition_that_uses_it():
     model = make_model(
         """(float[4,4] x) => (float[4,4] y) {
-            t = Transpose(w)  h = MatMul(x, x)  i = com.microsoft.Inverse(h)  y = MatMul(i, t) }""",
+            t = Transpose(w)  h = MatMul(x, x)  i = ai.onnx.ml.Binarizer(h)  y = MatMul(i, t) }""",
         initializers={"w": np.ones((4, 4), np.float32)},
     )
     found = placement(open_session(model, session_options(optimize=False)))

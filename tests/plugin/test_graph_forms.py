@@ -91,8 +91,8 @@ def test_nodes_may_come_in_any_order(check):
 
 def test_a_partition_that_nothing_reads(check):
     check(
-        "(float[4,4] x) => (float[4,4] y) { y = com.microsoft.Inverse(x)  unread = MatMul(y, y) }",
-        left=["Inverse"],
+        "(float[4,4] x) => (float[4,4] y) { y = ai.onnx.ml.Binarizer(x)  unread = MatMul(y, y) }",
+        left=["Binarizer"],
     )
 
 
