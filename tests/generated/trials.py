@@ -88,6 +88,7 @@ def case_of(trial, feeds):
     model = onnx.ModelProto()
     model.CopyFrom(trial.model)
     names = [name for node in model.graph.node for name in node.output if name]
+    names += [each.name for each in model.graph.output if each.name not in names]  # folded by the optimiser
     model.graph.ClearField("output")
     model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
     arrays = reference_of(model).run(None, feeds)

@@ -13,6 +13,10 @@ from generated.growing import ROUNDING, TOLERANCE, OneNode
 from harness.float64 import run_in_float64
 
 
+def masked(array, where):
+    return np.ma.array(array, mask=np.broadcast_to(where, array.shape))
+
+
 def inverse(node, operands):
     """A matrix whose condition makes one rounding exceed the tolerance is as good as singular."""
     x = np.float64(operands[node.input[0]])
@@ -20,7 +24,7 @@ def inverse(node, operands):
     condition = np.linalg.cond(np.where(finite, x, 0))[..., None, None]
     regular = condition < TOLERANCE[np.float32] / ROUNDING[np.float32]
     inverses = np.linalg.inv(np.where(regular, x, identity))
-    return [np.ma.array(inverses, mask=np.broadcast_to(~regular, x.shape))]
+    return [masked(inverses, ~regular)]
 
 
 def quantized_experts(node, operands):
@@ -43,15 +47,37 @@ def group_router(node, operands):
     logits, bias = (np.float64(operands[name]) for name in node.input)
     gaps = np.diff(np.sort(scipy.special.expit(logits.reshape(routed.shape)) + bias))
     is_close = ((gaps > 0) & (gaps < ROUNDING[np.float32])).any(-1, keepdims=True)
-    return [np.ma.array(routed, mask=np.broadcast_to(is_close, routed.shape))]
+    return [masked(routed, is_close)]
+
+
+def word_embedding(node, operands):
+    """ONNX Runtime leaves the result unwritten for a row that does not start with a character."""
+    (y,) = OneNode(node, operands).run(None, operands)
+    return [masked(y, operands[node.input[0]][:, :1] <= 0)]
+
+
+def max_pool(node, operands):
+    """The first NaN wins, as in PyTorch. Whether ONNX Runtime passes one on depends on its place."""
+    ((name, x),) = operands.items()
+    pool, is_nan = OneNode(node, operands), np.isnan(x)
+    maxima = pool.run(None, {name: np.where(is_nan, -np.inf, x).astype(x.dtype)})
+    marks = pool.run(None, {name: is_nan.astype(x.dtype)})
+    return [np.where(marks[0] == 1, a, b) for a, b in zip([np.nan, *marks[1:]], maxima, strict=True)]
 
 
 # ONNX's evaluator lacks the operators of other domains.
-CONTRIB = {"Inverse": inverse, "MoEGroupRouter": group_router, "QMoE": quantized_experts}
+CONTRIB = {
+    "Inverse": inverse,
+    "MoEGroupRouter": group_router,
+    "QMoE": quantized_experts,
+    "WordConvEmbedding": word_embedding,
+}
 
 
 def truth_of(node, model, operands):
     """The results of `model`, which has only the node, or None."""
+    if node.op_type in ("MaxPool", "GlobalMaxPool") and np.isnan(operands[node.input[0]]).any():
+        return max_pool(node, operands)
     if not node.domain:
         return run_in_float64(model, operands)
     return CONTRIB[node.op_type](node, operands) if node.op_type in CONTRIB else None

@@ -38,8 +38,8 @@ Emitter word_conv_embedding(Node& node) {
     const Value ids = in[0], weight = in[1], bias = in[2], table = in[3];
     if (ids.rank() == 2 && ids.dim(0) == 0 && weight.rank() == 4)
       return mil::full(mil::like(table, 0), {0, weight.dim(0)});
-    if (weight.rank() != 4 || table.rank() != 2 || weight.dim(1) == 0 || weight.dim(3) != table.dim(1) ||
-        bias.shape() != Shape{weight.dim(0)})
+    if (weight.rank() != 4 || table.rank() != 2 || (weight.dim(1) == 0 && weight.dim(2) > 0) ||
+        weight.dim(3) != table.dim(1) || bias.shape() != Shape{weight.dim(0)})
       fail("the weight ", weight.type(), " does not suit the bias ", bias.type(), " and the table ",
            table.type());
     for (int64_t axis = 0; axis < 4; ++axis) {
