@@ -17,9 +17,11 @@ namespace {
 enum class Filter : uint8_t { linear, nearest, cubic };
 enum class Edge : uint8_t { zeros, border, reflection };
 
-// The pixels that each point reads, and their weights. Both are [taps, points...].
+// The pixels that each point reads, and their weights. All are [taps, points...].
 struct Taps {
   Value index, weight;
+  Value
+      is_inside;  // null if every tap is. The others read zeros, since a weight of 0 would let a NaN through.
 };
 
 Value between(Value x, double low, double high) {
@@ -58,9 +60,10 @@ Taps taps_around(Value coordinates, int64_t size, Filter filter, Edge edge, bool
     position = mil::minimum(phase, (aligned ? 2 * last : 2 * last + 1) - phase);
   }
   const Value inside = between(position, 0, last);
-  if (edge == Edge::zeros) weight = mil::select(mil::equal(inside, position), weight, mil::like(at, 0));
+  const Value is_inside = edge == Edge::zeros ? mil::equal(inside, position) : Value();
+  if (is_inside) weight = mil::select(is_inside, weight, mil::like(at, 0));
   // A coordinate that is not a number becomes an arbitrary integer, so the index is bounded again.
-  return {between(mil::cast(inside, DType::int32), 0, last), weight};
+  return {between(mil::cast(inside, DType::int32), 0, last), weight, is_inside};
 }
 
 // One tap of weight 1 that chooses an image of the batch. `images` is int32 and broadcasts to the points.
@@ -71,13 +74,17 @@ Taps taps_on(Value images) {
 
 // Every pairing of the taps so far with those on the next axis, which has `size` pixels.
 Taps nest(const Taps& outer, const Taps& inner, int64_t size) {
-  return {merge_first_axes(mil::unsqueeze(outer.index, 1) * static_cast<double>(size) + inner.index),
-          merge_first_axes(mil::unsqueeze(mil::cast(outer.weight, inner.weight.dtype()), 1) * inner.weight)};
+  const Value index = mil::unsqueeze(outer.index, 1) * static_cast<double>(size) + inner.index;
+  Value is_inside = inner.is_inside;
+  if (outer.is_inside) is_inside = mil::logical_and(mil::unsqueeze(outer.is_inside, 1), is_inside);
+  return {merge_first_axes(index),
+          merge_first_axes(mil::unsqueeze(mil::cast(outer.weight, inner.weight.dtype()), 1) * inner.weight),
+          is_inside ? merge_first_axes(mil::broadcast_to(is_inside, index.shape())) : is_inside};
 }
 
 Value pixel_rows(Value x) {
   const int64_t pixels = mil::product(spatial_sizes(x.shape()));
-  if (x.dim(0) * pixels > INT32_MAX) fail(x.type(), " has too many pixels to sample");
+  if (x.dim(0) * pixels >= INT32_MAX) fail(x.type(), " has too many pixels to sample");
   const Value planes = mil::reshape(x, {x.dim(0), x.dim(1), pixels});
   return mil::reshape(mil::transpose(planes, {0, 2, 1}), {x.dim(0) * pixels, x.dim(1)});
 }
@@ -86,7 +93,12 @@ Value pixel_rows(Value x) {
 Value sample(Value x, const Taps& taps) {
   const Shape table{taps.index.dim(0), mil::product(taps.index.shape().from(1))};
   const Value weights = mil::cast(mil::reshape(taps.weight, table), x.dtype());
-  return mil::interpolate(pixel_rows(x), mil::reshape(taps.index, table), weights, 0);
+  Value rows = pixel_rows(x), index = taps.index;
+  if (taps.is_inside) {
+    index = mil::select(taps.is_inside, index, x.builder().integer(rows.dim(0), DType::int32));
+    rows = mil::pad(rows, {0, 1, 0, 0}, "constant", 0.0);
+  }
+  return mil::interpolate(rows, mil::reshape(index, table), weights, 0);
 }
 
 // From [batch * pixels, C] to [batch, C, sizes...].
