@@ -34,7 +34,8 @@ def trace(case, open_model):
 def agrees(actual, expected, tolerance):
     if np.ma.is_masked(expected) and actual.shape == expected.shape:
         actual, expected = actual[~expected.mask], expected.compressed()
-    return is_near(actual, np.asarray(expected).astype(actual.dtype), tolerance)
+    with np.errstate(over="ignore"):
+        return is_near(actual, np.asarray(expected).astype(actual.dtype), tolerance)
 
 
 def is_right(node, values, tolerances):
@@ -48,7 +49,7 @@ def is_right(node, values, tolerances):
             for name, array in zip(node.output, expected, strict=True)
         )
 
-    return matches(reference.run(None, feeds)) or matches(truth_of(node, reference.model, feeds))
+    return matches(reference.run(None, feeds)) or matches(truth_of(node, feeds))
 
 
 def first_fault(case, outputs, open_model):

@@ -109,3 +109,33 @@ def test_the_mean_loss_of_no_samples_is_zero(check):
 def test_a_last_window_that_negative_same_padding_reaches(check, op, size):
     window = 'auto_pad = "SAME_UPPER", ceil_mode = 1, dilations = [2], kernel_shape = [2], strides = [4]'
     check(f"(float[] x) => (y) {{ y = {op} {window}>(x) }}", {"x": np.sin(np.float32([[range(size)]]))})
+
+
+@pytest.mark.parametrize("op", ["ArgMax", "ArgMin"])
+def test_a_nan_wins_only_in_the_first_place_when_the_last_index_is_wanted(check, op):
+    nan = np.nan
+    x = np.float32([[nan, 1, 3, 2], [1, nan, 3, 3], [1, 3, 1, nan], [nan] * 4, [-np.inf, nan, nan, nan]])
+    check(f"(float[5, 4] x) => (y) {{ y = {op}<axis = 1, select_last_index = 1>(x) }}", {"x": x})
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest", "cubic"])
+def test_a_sample_outside_the_image_is_zero_whatever_its_rim_holds(check, mode):
+    x = np.pad(np.ones((1, 2, 6, 6), np.float32), [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=np.inf)
+    grid = np.float32([[[[0.05, 0.05], [-2, 0.05], [0.05, 3], [2, -2]]]])
+    graph = f'(float[1,2,8,8] x, float[1,1,4,2] grid) => (y) {{ y = GridSample<mode = "{mode}">(x, grid) }}'
+    (y,) = check(graph, {"x": x, "grid": grid})
+    assert not y[..., 1:].any()
+
+
+def test_ceil_mode_puts_no_window_on_an_empty_axis(check):
+    check(
+        "(float[] x) => (y) { y = AveragePool<kernel_shape = [1], strides = [3], ceil_mode = 1>(x) }",
+        {"x": np.ones((0, 2, 0), np.float32)},
+    )
+
+
+def test_the_symmetric_mapping_rounds_as_onnx_runtimes(check):
+    graph = """(uint8[1,1,4,10] x) => (y) <int64[4] sizes = {1, 1, 6, 7}> { y = Resize<antialias = 1,
+        mode = "linear", coordinate_transformation_mode = "half_pixel_symmetric">(x, , , sizes) }"""
+    random = np.random.default_rng(0)
+    check(graph, [{"x": random.integers(0, 256, (1, 1, 4, 10), np.uint8)} for _ in range(20)])

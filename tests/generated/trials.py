@@ -43,8 +43,8 @@ VARIATIONS = 60  # attempts for each grown graph
 LEVELS = [ort.GraphOptimizationLevel.ORT_ENABLE_BASIC, ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED]
 OPTIMISED = 0.06  # of the graphs
 SIMULATED = 50  # one graph in this many runs on the Simulator too, which takes ten times as long
-# ONNX Runtime does not check this, and writes past its buffer, which would crash whatever runs next.
-OVERRUN = "(Inverse): the matrices must be square"
+# ONNX Runtime does not check these, and goes past its buffers, which can crash whatever runs next.
+OVERRUNS = ["(Inverse): the matrices must be square", "(WordConvEmbedding): its weight has no channel"]
 PLAIN = session_options(optimize=False, threads=1)
 PLAIN.enable_cpu_mem_arena = PLAIN.enable_mem_pattern = False  # they pay only over many runs
 
@@ -125,8 +125,15 @@ def difference(trial, feeds, actual, expected, cache, totals):
     return f"The results differ, and could not be judged: {error}" if error else fault
 
 
+def has_non_finite_half(case):
+    return any(x.dtype == np.float16 and not np.isfinite(x).all() for x in case.values.values())
+
+
 def needless(error, trial, feeds, totals):
-    """The provider's error, unless ONNX forbids the node too. Such a graph is not counted."""
+    """The provider's error, unless the graph deserves it. Such a graph is not counted."""
+    if "fp16 gave NaN or infinity" in error and has_non_finite_half(unrolled_case_of(trial, feeds)):
+        totals["runs that the Simulator's guard declines"] += 1
+        return None
     operator, _ = attempt(lambda: forbidden_operator(lambda: unrolled_case_of(trial, feeds), error))
     if not operator:
         return error
@@ -152,7 +159,7 @@ def judge(trial, totals, announce=lambda who: None):
             actual, error = (
                 attempt(lambda feeds=feeds: session.run(None, feeds)) if session else (None, error)
             )
-            if error and OVERRUN in error:
+            if error and any(each in error for each in OVERRUNS):
                 continue
             announce("ONNX Runtime")
             expected, _ = attempt(lambda feeds=feeds: reference.run(None, feeds))

@@ -9,8 +9,17 @@ import numpy as np
 import scipy.special
 from onnx import helper
 
-from generated.growing import ROUNDING, TOLERANCE, OneNode
+from generated.growing import ROUNDING, TOLERANCE, OneNode, model_of
 from harness.float64 import run_in_float64
+
+
+def attributes_of(node):
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+
+
+def in_float64(node, operands):
+    outputs = list(map(helper.make_empty_tensor_value_info, node.output))
+    return run_in_float64(model_of([node], [], outputs, operands), {})
 
 
 def masked(array, where):
@@ -27,27 +36,58 @@ def inverse(node, operands):
     return [masked(inverses, ~regular)]
 
 
-def quantized_experts(node, operands):
+def in_four_bits(node, operands):
     """ONNX Runtime rounds activations to int8 for 2-bit weights, but not for the same weights in 4 bits."""
-    attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    attributes = attributes_of(node)
     if attributes.get("expert_weight_bits") != 2 or attributes.get("weights_prepacked", 0) > 0:
-        return None
+        return node, operands
     node, operands = copy.deepcopy(node), dict(operands)
     next(each for each in node.attribute if each.name == "expert_weight_bits").i = 4
     for name in {node.input[2], node.input[5]}:
         packed = operands[name]
         codes = (packed[..., None] >> np.uint8([0, 2, 4, 6]) & 3) + (8 - 2)  # the zero points differ
         operands[name] = (codes[..., ::2] | codes[..., 1::2] << 4).reshape(*packed.shape[:-1], -1)
-    return OneNode(node, operands).run(None, operands)
+    return node, operands
 
 
 def group_router(node, operands):
-    """Rounding decides between two scores of a token that differ only in their last bits."""
-    (routed,) = OneNode(node, operands).run(None, operands)
+    """By its schema. ONNX Runtime's sigmoid is 0 below about -18, and the logarithm shows that."""
+    attributes = attributes_of(node)
     logits, bias = (np.float64(operands[name]) for name in node.input)
-    gaps = np.diff(np.sort(scipy.special.expit(logits.reshape(routed.shape)) + bias))
-    is_close = ((gaps > 0) & (gaps < ROUNDING[np.float32])).any(-1, keepdims=True)
-    return [masked(routed, is_close)]
+    scores = scipy.special.expit(logits.reshape(-1, logits.shape[-1]))
+    groups = (scores + bias).reshape(len(scores), attributes["n_group"], -1)
+
+    def best(x, count):
+        """Which they are, and whether rounding or a NaN could decide that. Equal ones go by their order."""
+        gaps = np.abs(np.diff(np.sort(x)))
+        is_unsure = ((gaps > 0) & (gaps < ROUNDING[np.float32])).any(-1) | np.isnan(x).any(-1)
+        return np.argsort(np.argsort(-x, stable=True)) < count, is_unsure
+
+    sums = np.sort(groups)[..., -attributes["group_topk"] :].sum(-1)
+    in_group, unsure_of_groups = best(sums, attributes["topk_group"])
+    candidates = np.where(in_group[..., None], groups, -np.inf).reshape(scores.shape)
+    chosen, unsure = best(candidates, attributes["top_k"])
+    logs = np.log(np.maximum(scores, 1e-20))
+    routed = np.where(chosen & (candidates > -np.inf), logs, attributes["router_sentinel"])
+    return [masked(routed, (unsure | unsure_of_groups)[:, None])]
+
+
+def experts(node, operands):
+    """ONNX Runtime's activations swallow NaN, so a token that is not finite has no result to compare with."""
+    x, scores = (operands[name] for name in node.input[:2])
+    if node.op_type == "QMoE":
+        node, operands = in_four_bits(node, operands)
+    (y,) = OneNode(node, operands).run(None, operands)
+    is_finite = np.isfinite(x).all(-1) & np.isfinite(scores).all(-1).reshape(x.shape[:-1])
+    return [masked(y, ~is_finite[..., None])]
+
+
+def transposed_convolution(node, operands):
+    x, weight, pads, *bias = node.input
+    attributes = attributes_of(node) | {"pads": operands[pads].tolist()}
+    return in_float64(
+        helper.make_node("ConvTranspose", [x, weight, *bias], node.output, **attributes), operands
+    )
 
 
 def word_embedding(node, operands):
@@ -69,15 +109,18 @@ def max_pool(node, operands):
 CONTRIB = {
     "Inverse": inverse,
     "MoEGroupRouter": group_router,
-    "QMoE": quantized_experts,
+    "MoE": experts,
+    "QMoE": experts,
+    "ConvTransposeWithDynamicPads": transposed_convolution,
     "WordConvEmbedding": word_embedding,
 }
 
 
-def truth_of(node, model, operands):
-    """The results of `model`, which has only the node, or None."""
+def truth_of(node, operands):
+    """The node's results, or None."""
     if node.op_type in ("MaxPool", "GlobalMaxPool") and np.isnan(operands[node.input[0]]).any():
         return max_pool(node, operands)
     if not node.domain:
-        return run_in_float64(model, operands)
-    return CONTRIB[node.op_type](node, operands) if node.op_type in CONTRIB else None
+        return in_float64(node, operands)
+    with np.errstate(all="ignore"):
+        return CONTRIB[node.op_type](node, operands) if node.op_type in CONTRIB else None

@@ -79,8 +79,8 @@ class PoolAttributes : WindowAttributes {
       int64_t steps = room / p.strides[i];
       if (steps < -1) fail("a window of ", p.kernel, " is too large for ", x.type(), " with its padding");
       // ceil_mode adds no window that would start in the trailing padding.
-      if (ceil_mode_ && room > 0 && mil::round_up(room, p.strides[i]) < end)
-        steps = mil::ceil_div(room, p.strides[i]);
+      if (ceil_mode_ && room > 0) steps = mil::ceil_div(room, p.strides[i]);
+      if (ceil_mode_ && steps * p.strides[i] >= end) --steps;
       p.skipped.push_back(std::max<int64_t>(-p.pad[2 * i], 0));
       const int64_t unread = std::max<int64_t>(-p.pad[2 * i + 1], 0);
       p.pad[2 * i] += p.skipped[i];
@@ -240,15 +240,16 @@ Value window_mean(Value x, const Pool& p) {
 Emitter average_pool(Node& node) {
   const PoolAttributes attributes(node);
   const bool count_padding = node.flag("count_include_pad");
-  // ONNX Runtime's kernel for blocked channels takes the overhang for padding.
-  const bool count_overhang = node.source().domain == "com.microsoft.nchwc";
+  // ONNX Runtime's kernel for blocked channels takes the overhang for padding, and gives 0 / 0 for a window
+  // of padding.
+  const bool is_blocked = node.source().domain == "com.microsoft.nchwc";
   return [=](Builder&, Inputs in) {
     Value x = in[0];
     Pool p = attributes.pool(x, /*cuts_end=*/true);
     if (p.empty()) return p.empty_output(x, x.dtype());
     x = p.without_skipped(x);
     if (count_padding) {
-      if (count_overhang || p.overhang == Ints(p.pad.size(), 0)) return window_mean(x, p);
+      if (is_blocked || p.overhang == Ints(p.pad.size(), 0)) return window_mean(x, p);
       // The overhang does not count, so the padding that does count becomes data.
       for (size_t i = 0; i < p.pad.size(); ++i) p.pad[i] -= p.overhang[i];
       x = pad_last_axes(x, p.pad);
@@ -257,7 +258,7 @@ Emitter average_pool(Node& node) {
     if (!p.needs_slices())
       return mil::avg_pool(x, p.kernel, p.strides, p.pad, /*exclude_padding_from_average=*/true);
     const Value ones = mil::with_rank(mil::full(mil::like(x, 1), spatial_sizes(x.shape())), x.rank());
-    return p.fold(x, mil::add, 0) / mil::maximum(p.fold(ones, mil::add, 0), mil::like(x, 1));
+    return p.fold(x, mil::add, 0) / mil::maximum(p.fold(ones, mil::add, 0), mil::like(x, is_blocked ? 0 : 1));
   };
 }
 

@@ -149,8 +149,12 @@ NodeBuilder position_of(const mil::ReduceArg& first) {
       const Value x = in[0];
       if (x.rank() == 0) return x.builder().integer(0);
       if (!last) return mil::cast(first(x, axis, keep), DType::int64);
-      const Value from_end = first(mil::reverse(x, {axis}), axis, keep);
-      return mil::cast(static_cast<double>(x.dim(axis) - 1) - from_end, DType::int64);
+      // Not the first of the reversed elements: a NaN wins only in the first place.
+      const Value is_best =
+          mil::equal(x, mil::gather_along_axis(x, first(x, axis, /*keep_dims=*/true), axis));
+      const Value places = mil::along_axis(mil::arange(x.builder(), x.dim(axis)), axis, x.rank());
+      return mil::cast(mil::reduce_max(mil::select(is_best, places, like(places, 0)), {axis}, keep),
+                       DType::int64);
     };
   };
 }

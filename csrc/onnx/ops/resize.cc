@@ -67,8 +67,8 @@ float source_of(Mapping mapping, const AxisChange& c, int64_t index) {
   switch (mapping) {
     case Mapping::half_pixel:
       return centred - 0.5F;
-    case Mapping::symmetric:
-      return from / 2 * (1 - to / (c.scale * from)) + centred - 0.5F;
+    case Mapping::symmetric:  // ONNX Runtime adds these in double precision
+      return static_cast<float>(from / 2 * (1 - to / (c.scale * from)) + (x + 0.5) / c.scale - 0.5);
     case Mapping::pytorch:
       return c.to > 1 ? centred - 0.5F : 0;
     case Mapping::align_corners:

@@ -36,12 +36,11 @@ Emitter word_conv_embedding(Node& node) {
                     node.integer("char_embedding_size", -1)};
   return [=](Builder&, Inputs in) {
     const Value ids = in[0], weight = in[1], bias = in[2], table = in[3];
-    if (ids.rank() == 2 && ids.dim(0) == 0 && weight.rank() == 4)
-      return mil::full(mil::like(table, 0), {0, weight.dim(0)});
-    if (weight.rank() != 4 || table.rank() != 2 || (weight.dim(1) == 0 && weight.dim(2) > 0) ||
-        weight.dim(3) != table.dim(1) || bias.shape() != Shape{weight.dim(0)})
+    if (weight.rank() != 4 || table.rank() != 2 || weight.dim(3) != table.dim(1) ||
+        bias.shape() != Shape{weight.dim(0)})
       fail("the weight ", weight.type(), " does not suit the bias ", bias.type(), " and the table ",
            table.type());
+    if (weight.dim(1) == 0) fail("its weight has no channel: ", weight.type());
     for (int64_t axis = 0; axis < 4; ++axis) {
       if (stated[axis] != -1 && stated[axis] != weight.dim(axis))
         fail("an attribute says that axis ", axis, " of the weight ", weight.type(), " has size ",
