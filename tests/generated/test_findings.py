@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness.releases import takes_control_flow
+from harness.releases import released_before, takes_control_flow
 
 
 def test_ties_in_a_quantised_convolution_fall_as_in_onnx_runtime(check):
@@ -139,3 +139,29 @@ def test_the_symmetric_mapping_rounds_as_onnx_runtimes(check):
         mode = "linear", coordinate_transformation_mode = "half_pixel_symmetric">(x, , , sizes) }"""
     random = np.random.default_rng(0)
     check(graph, [{"x": random.integers(0, 256, (1, 1, 4, 10), np.uint8)} for _ in range(20)])
+
+
+@pytest.mark.parametrize("spoilt", ["q", "k"])
+def test_a_nan_does_not_vanish_from_a_decoding_step(check, spoilt):
+    graph = """(float[1,1,16] q, float[1,1,16] k, float[1,1,16] v, float[1,2,3,8] past) => (y)
+        <int32[1] last = {3}, int32 total = {4}> {
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>(
+            q, k, v, past, past, last, total) }"""
+    (y,) = check(graph, {spoilt: np.float32([[[np.nan] + [1] * 15]])})
+    assert np.isnan(y).sum() == 8
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_a_sample_far_beyond_the_border_is_the_border(check, mode):
+    graph = f"""(float[1,1,1,4] x, float[1,1,2,2] grid) => (y) {{
+        y = GridSample<mode = "{mode}", padding_mode = "border">(x, grid) }}"""
+    feeds = {"x": [[[[1, 2, 3, 4]]]], "grid": [[[[3e8, 0], [-1e12, 0]]]]}
+    check(graph, feeds, expected=[np.float32([[[[4, 1]]]])])  # ONNX Runtime's weights round to 0
+
+
+@pytest.mark.skipif(released_before(1, 32), reason="older releases convert such a coordinate to any integer")
+@pytest.mark.parametrize("edge", ["zeros", "border", "reflection"])
+def test_a_coordinate_that_is_not_finite_samples_the_start(check, edge):
+    graph = f"""(float[1,1,4,4] x, float[1,1,3,2] grid) => (y) {{
+        y = GridSample<padding_mode = "{edge}">(x, grid) }}"""
+    check(graph, {"grid": [[[[np.inf, 0.1], [np.nan, 0.1], [0.1, -np.inf]]]]})

@@ -47,9 +47,9 @@ Taps taps_around(Value coordinates, int64_t size, Filter filter, Edge edge, bool
   const Value at = mil::unsqueeze(coordinates, 0);
   const int64_t count = filter == Filter::nearest ? 1 : filter == Filter::linear ? 2 : 4;
   const Value steps = mil::along_axis(mil::arange(at.builder(), count, at.dtype()), 0, at.rank());
-  Value position =
-      filter == Filter::nearest ? mil::round(at) : mil::floor(at) + (steps - (count == 4 ? 1 : 0));
-  const Value distance = mil::abs(position - at);
+  const Value whole = mil::floor(at), offsets = steps - (count == 4 ? 1 : 0);
+  Value position = filter == Filter::nearest ? mil::round(at) : whole + offsets;
+  const Value distance = mil::abs(offsets - (at - whole));  // far out, the positions round to one number
   Value weight = filter == Filter::nearest  ? mil::full(mil::like(at, 1), at.shape())
                  : filter == Filter::linear ? 1 - distance
                                             : cubic_weight(distance);
@@ -130,8 +130,10 @@ Emitter grid_sample(Node& node) {
     for (int64_t i = 0; i < axes; ++i) {
       const int64_t size = x.dim(2 + i);
       const Value unit = (component(grid, 2, axes - 1 - i) + 1) * 0.5;
-      const Value at =
-          aligned ? unit * static_cast<double>(size - 1) : unit * static_cast<double>(size) - 0.5;
+      const double start = aligned ? 0 : -0.5;
+      Value at = unit * static_cast<double>(aligned ? size - 1 : size) + start;
+      // As in ONNX Runtime, a coordinate that no integer is near counts as the image's start.
+      at = mil::select(mil::less(mil::abs(at), mil::like(at, 0x1p62)), at, mil::like(at, start));
       taps = nest(taps, taps_around(at, size, filter, edge, aligned), size);
     }
     return mil::cast(to_planes(sample(x, taps), batch, sizes), in[0].dtype());
