@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from generated.growing import OneNode, declare, is_near, model_of
+from generated.non_finite import is_explained
 from generated.truths import truth_of
 from generated.variations import reads_of
 from harness import open_reference, session_options
@@ -49,7 +50,13 @@ def is_right(node, values, tolerances):
             for name, array in zip(node.output, expected, strict=True)
         )
 
-    return matches(reference.run(None, feeds)) or matches(truth_of(node, feeds))
+    return (
+        matches(reference.run(None, feeds))
+        or is_explained(
+            node, feeds, reference, [values[name] for name in node.output], tolerances[node.output[0]]
+        )
+        or matches(truth_of(node, feeds))
+    )
 
 
 def first_fault(case, outputs, open_model):

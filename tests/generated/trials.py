@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import re
 import tempfile
 from dataclasses import dataclass, field, replace
 
@@ -26,6 +27,7 @@ from generated import (
 from generated.arbitration import first_fault, forbidden_operator
 from generated.enclosing import CONTROL_FLOW
 from generated.growing import TOLERANCE, Case, Graph, Tensor, Unfit, is_near
+from generated.non_finite import is_spoilt
 from generated.unrolling import unrolled
 from generated.variations import NEAR_MISSES, Draft, resized_feeds
 from harness import open_reference, open_session, placement, session_options
@@ -45,6 +47,7 @@ OPTIMISED = 0.06  # of the graphs
 SIMULATED = 50  # one graph in this many runs on the Simulator too, which takes ten times as long
 # ONNX Runtime does not check these, and goes past its buffers, which can crash whatever runs next.
 OVERRUNS = ["(Inverse): the matrices must be square", "(WordConvEmbedding): its weight has no channel"]
+GUARDED = re.compile("the Simulator cannot serve this run: .*NaN or infinity")
 PLAIN = session_options(optimize=False, threads=1)
 PLAIN.enable_cpu_mem_arena = PLAIN.enable_mem_pattern = False  # they pay only over many runs
 
@@ -125,13 +128,9 @@ def difference(trial, feeds, actual, expected, cache, totals):
     return f"The results differ, and could not be judged: {error}" if error else fault
 
 
-def has_non_finite_half(case):
-    return any(x.dtype == np.float16 and not np.isfinite(x).all() for x in case.values.values())
-
-
 def needless(error, trial, feeds, totals):
     """The provider's error, unless the graph deserves it. Such a graph is not counted."""
-    if "fp16 gave NaN or infinity" in error and has_non_finite_half(unrolled_case_of(trial, feeds)):
+    if GUARDED.search(error) and any(map(is_spoilt, unrolled_case_of(trial, feeds).values.values())):
         totals["runs that the Simulator's guard declines"] += 1
         return None
     operator, _ = attempt(lambda: forbidden_operator(lambda: unrolled_case_of(trial, feeds), error))

@@ -10,7 +10,9 @@ import scipy.special
 from onnx import helper
 
 from generated.growing import ROUNDING, TOLERANCE, OneNode, model_of
+from generated.non_finite import is_spoilt
 from harness.float64 import run_in_float64
+from harness.layouts import block_size
 
 
 def attributes_of(node):
@@ -96,31 +98,59 @@ def word_embedding(node, operands):
     return [masked(y, operands[node.input[0]][:, :1] <= 0)]
 
 
+def blocked_convolution(node, operands):
+    """ONNX Runtime skips the padding, which a NaN weight would meet, and its activations lose NaN."""
+    attributes, x = attributes_of(node), operands[node.input[0]]
+    (y,) = OneNode(node, operands).run(None, operands)
+    top, left, bottom, right = attributes.pop("pads", [0] * 4)
+    block = block_size() if x.shape[1] >= block_size() else 1
+    stored = x.reshape(len(x), x.shape[1] // block, *x.shape[2:], block)
+    padded = np.pad(stored, [(0, 0), (0, 0), (top, bottom), (left, right), (0, 0)])
+    operands = operands | {"padded": padded.reshape(*x.shape[:2], *padded.shape[2:4])}
+    plain = {name: value for name, value in attributes.items() if not name.startswith("activation")}
+    node = helper.make_node("Conv", ["padded", *node.input[1:]], node.output, domain=node.domain, **plain)
+    operands = {name: operands[name] for name in node.input if name}
+    return [np.where(np.isnan(OneNode(node, operands).run(None, operands)[0]), np.nan, y)]
+
+
+def dynamic_quantization(node, operands):
+    """A NaN is no part of the range. Whether it is in ONNX Runtime depends on its place."""
+    ((name, x),) = operands.items()
+    y, *parameters = OneNode(node, operands).run(None, {name: np.where(np.isnan(x), x.dtype.type(0), x)})
+    return [masked(y, np.isnan(x)), *parameters]
+
+
 def max_pool(node, operands):
-    """The first NaN wins, as in PyTorch. Whether ONNX Runtime passes one on depends on its place."""
+    """The first NaN wins, as in PyTorch. Whether ONNX Runtime passes one on depends on its place.
+
+    Some of its kernels also start from the lowest finite float, and so never give -inf.
+    """
     ((name, x),) = operands.items()
     pool, is_nan = OneNode(node, operands), np.isnan(x)
     maxima = pool.run(None, {name: np.where(is_nan, -np.inf, x).astype(x.dtype)})
+    (above,), (seen,) = (pool.run(None, {name: each.astype(x.dtype)})[:1] for each in (x > -np.inf, ~is_nan))
+    maxima[0][(seen == 1) & (above == 0)] = -np.inf
     marks = pool.run(None, {name: is_nan.astype(x.dtype)})
     return [np.where(marks[0] == 1, a, b) for a, b in zip([np.nan, *marks[1:]], maxima, strict=True)]
 
 
-# ONNX's evaluator lacks the operators of other domains.
+# ONNX's evaluator lacks the operators of other domains, and takes NaN for something else in these.
 CONTRIB = {
-    "Inverse": inverse,
-    "MoEGroupRouter": group_router,
-    "MoE": experts,
-    "QMoE": experts,
+    "Conv": blocked_convolution,
     "ConvTransposeWithDynamicPads": transposed_convolution,
+    "Inverse": inverse,
+    "MoE": experts,
+    "MoEGroupRouter": group_router,
+    "QMoE": experts,
     "WordConvEmbedding": word_embedding,
 }
+WITH_NAN = {"DynamicQuantizeLinear": dynamic_quantization, "GlobalMaxPool": max_pool, "MaxPool": max_pool}
 
 
 def truth_of(node, operands):
     """The node's results, or None."""
-    if node.op_type in ("MaxPool", "GlobalMaxPool") and np.isnan(operands[node.input[0]]).any():
-        return max_pool(node, operands)
-    if not node.domain:
-        return in_float64(node, operands)
+    compute = CONTRIB.get(node.op_type) if node.domain else in_float64
+    if node.op_type in WITH_NAN and is_spoilt(operands[node.input[0]]):
+        compute = WITH_NAN[node.op_type]
     with np.errstate(all="ignore"):
-        return CONTRIB[node.op_type](node, operands) if node.op_type in CONTRIB else None
+        return compute(node, operands) if compute else None

@@ -262,6 +262,14 @@ def read_another_value(d):
     )
 
 
+def spoil_an_element(d):
+    """A fused kernel must pass a NaN or an infinity on to just the results that its nodes would."""
+    node, i = d.operand(lambda _, name: name in d.feeds and d.is_float(name) and d.seen[name].size > 4)
+    array = d.seen[node.input[i]].copy()
+    array.flat[d.random.randrange(array.size)] = d.choose([np.nan, np.nan, np.inf, -np.inf])
+    d.feeds[node.input[i]] = d.seen[node.input[i]] = array
+
+
 NEAR_MISSES = [
     *(show_an_intermediate, hide_the_intermediates, hide_the_intermediates, read_an_intermediate_again),
     *(
@@ -273,6 +281,7 @@ NEAR_MISSES = [
         repeat_a_layer,
     ),
     *(exchange_constant_and_input, change_a_number, swap_operands, use_a_sibling, read_another_value),
+    spoil_an_element,
 ]
 
 
