@@ -13,8 +13,8 @@ import onnx
 from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from generated.growing import OneNode, declare, is_near, model_of
-from generated.non_finite import is_explained
+from generated.growing import OneNode, are_near, declare, is_near, model_of
+from generated.non_finite import explained
 from generated.truths import truth_of
 from generated.variations import reads_of
 from harness import open_reference, session_options
@@ -32,31 +32,39 @@ def trace(case, open_model):
     return constants | case.feeds | {each.name: x for each, x in zip(case.results, computed, strict=True)}
 
 
-def agrees(actual, expected, tolerance):
-    if np.ma.is_masked(expected) and actual.shape == expected.shape:
-        actual, expected = actual[~expected.mask], expected.compressed()
-    with np.errstate(over="ignore"):
-        return is_near(actual, np.asarray(expected).astype(actual.dtype), tolerance)
+def agreement(actual, expected, tolerance):
+    """Element by element."""
+    if actual.shape != expected.shape:
+        return False
+    with np.errstate(all="ignore"):
+        numbers = np.ma.filled(expected, 0).astype(actual.dtype)
+        return np.ma.getmaskarray(expected) | are_near(actual, numbers, tolerance)
 
 
 def is_right(node, values, tolerances):
-    """Whether the node's results are near ONNX Runtime's or near float64's, for the same operands."""
+    """Whether each element of its results is near ONNX Runtime's or the truth, for the same operands."""
     feeds = {name: values[name] for name in reads_of(node) if name in values}
-    reference = OneNode(node, feeds)
+    reference, results = OneNode(node, feeds), [values[name] for name in node.output]
+    allowed = [tolerances[name] for name in node.output]
 
-    def matches(expected):
-        return expected is not None and all(
-            agrees(values[name], array, tolerances[name])
-            for name, array in zip(node.output, expected, strict=True)
-        )
+    def opinions():
+        yield map(agreement, results, reference.run(None, feeds), allowed)
+        yield explained(node, feeds, reference, results, max(allowed))
+        if truth := truth_of(node, feeds):
+            yield map(agreement, results, truth, allowed)
 
-    return (
-        matches(reference.run(None, feeds))
-        or is_explained(
-            node, feeds, reference, [values[name] for name in node.output], tolerances[node.output[0]]
-        )
-        or matches(truth_of(node, feeds))
-    )
+    right = [False] * len(results)
+    for opinion in opinions():
+        right = [a | b for a, b in zip(right, opinion, strict=True)]
+        if all(map(np.all, right)):
+            return True
+    return False
+
+
+def quantizes_nan(case):
+    """No integer is right for it, and a kernel that also applies the activation gives another."""
+    nodes = (node for node in case.model.graph.node if node.op_type == "QuantizeLinear")
+    return any(np.isnan(case.values[node.input[0]]).any() for node in nodes)
 
 
 def first_fault(case, outputs, open_model):
@@ -64,7 +72,7 @@ def first_fault(case, outputs, open_model):
     values = trace(case, open_model)
     # The trace has no fused nodes, so it speaks for the outputs only if it reproduces them.
     for output, actual in zip(case.outputs, outputs, strict=True):
-        if not is_near(actual, values[output.name], output.tolerance):
+        if not is_near(actual, values[output.name], output.tolerance) and not quantizes_nan(case):
             return f"{output.name} changes when every value is an output"
     tolerances = {each.name: each.tolerance for each in case.results}
     for node in case.model.graph.node:

@@ -62,6 +62,12 @@ def scale_of(array):
     return float(np.abs(array[np.isfinite(array)].astype(np.float64)).max(initial=1))
 
 
+def are_near(actual, expected, tolerance):
+    if expected.dtype.kind != "f":
+        return actual == expected
+    return np.isclose(actual, expected, rtol=0, atol=tolerance * scale_of(expected), equal_nan=True)
+
+
 def is_near(actual, expected, tolerance):
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return False
@@ -70,7 +76,7 @@ def is_near(actual, expected, tolerance):
     with np.errstate(all="ignore"):
         if np.abs(actual - expected).max() <= tolerance:  # the usual case, and much quicker
             return True
-    return np.allclose(actual, expected, rtol=0, atol=tolerance * scale_of(expected), equal_nan=True)
+    return are_near(actual, expected, tolerance).all()
 
 
 def declare(name, array, shape):

@@ -6,12 +6,35 @@ other numbers stand in.
 
 import numpy as np
 
-from generated.growing import scale_of
+from generated.growing import are_near
 
 # The order of the arithmetic decides between infinity and NaN, and whether a factor of 0 counts as reading.
-SUMS_OF_PRODUCTS = {"Conv", "ConvTranspose", "DFT", "MatMulFpQ4", "MatMulNBits", "Resize", "STFT", "Upsample"}
-# ONNX Runtime loses a NaN in the clip or the maximum within these.
-LOSING_NAN = {"AttnLSTM", "GRU", "LSTM", "MoE", "QMoE", "RNN", "WordConvEmbedding"}
+SUMS_OF_PRODUCTS = {
+    "Conv",
+    "ConvTranspose",
+    "DFT",
+    "STFT",
+    "Resize",
+    "Upsample",
+    "MatMulFpQ4",
+    "MatMulNBits",
+    "GatedDeltaNet",
+    "LinearAttention",
+}
+# ONNX Runtime loses a NaN in a clip or a maximum, or skips padding. The numbers are of the inputs that hold
+# data. The others are weights, which every result reads.
+LOSING_NAN = {
+    "AttnLSTM": [0, 10],
+    "CausalConvWithState": [0, 3],
+    "com.microsoft.nchwc.Conv": [0, 3],
+    "GroupQueryAttention": range(5),
+    "MoE": [0],
+    "QMoE": [0],
+    "ScatterElements": [0, 2],
+    "ScatterND": [0, 2],
+    "WordConvEmbedding": [],
+    **{name: [0] for name in ("GRU", "LSTM", "RNN")},
+}
 STAND_INS = (-3, 5, -1e4, 1e4)
 
 
@@ -27,22 +50,22 @@ def with_number(operands, number):
     }
 
 
-def is_explained(node, operands, reference, results, tolerance):
-    """`reference` is the node on ONNX Runtime, and `results` are the provider's."""
-    if node.op_type not in SUMS_OF_PRODUCTS | LOSING_NAN or not any(map(is_spoilt, operands.values())):
-        return False
+def explained(node, operands, reference, results, tolerance):
+    """For each result on the provider, where it is right. `reference` is the node on ONNX Runtime."""
+    data = LOSING_NAN.get(node.op_type, LOSING_NAN.get(f"{node.domain}.{node.op_type}"))
+    spoilt = {i for i, name in enumerate(node.input) if name and is_spoilt(operands[name])}
+    if not spoilt or (data is None and node.op_type not in SUMS_OF_PRODUCTS):
+        return [False] * len(results)
 
-    def agrees(actual, expected, clean, *others):
-        def near(a, b):
-            return np.isclose(a, b, rtol=0, atol=tolerance * scale_of(clean), equal_nan=True)
-
+    def places(actual, expected, clean, *others):
         if actual.shape != expected.shape:
             return False
         is_read = np.any([each != clean for each in others], 0)
-        if node.op_type in LOSING_NAN:
-            return (near(actual, expected) | (is_read & np.isnan(actual))).all()
-        are_spoilt = ~np.isfinite(actual) & ~np.isfinite(expected)
-        return (near(actual, expected) | are_spoilt | (~is_read & near(actual, clean))).all()
+        is_right = ~np.isfinite(actual) & ~np.isfinite(expected)
+        is_right |= ~is_read & are_near(actual, clean, tolerance)
+        if data is not None:
+            is_right |= np.isnan(actual) & (is_read | (expected != clean) | bool(spoilt - set(data)))
+        return is_right
 
     feeds = [operands, *(with_number(operands, number) for number in STAND_INS)]
-    return all(map(agrees, results, *(reference.run(None, each) for each in feeds)))
+    return list(map(places, results, *(reference.run(None, each) for each in feeds)))

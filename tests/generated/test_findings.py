@@ -165,3 +165,11 @@ def test_a_coordinate_that_is_not_finite_samples_the_start(check, edge):
     graph = f"""(float[1,1,4,4] x, float[1,1,3,2] grid) => (y) {{
         y = GridSample<padding_mode = "{edge}">(x, grid) }}"""
     check(graph, {"grid": [[[[np.inf, 0.1], [np.nan, 0.1], [0.1, -np.inf]]]]})
+
+
+@pytest.mark.parametrize("reduction", ["max", "min"])
+def test_a_nan_wins_a_scattered_extreme(check, reduction):
+    graph = f"""(float[3] x, float[3] new) => (y) <int64[3] at = {{0, 1, 2}}> {{
+        y = ScatterElements<reduction = "{reduction}">(x, at, new) }}"""
+    feeds = {"x": [np.nan, 1, 2], "new": [1, np.nan, 2]}
+    check(graph, feeds, expected=[np.float32([np.nan, np.nan, 2])])  # ONNX Runtime keeps only the update's

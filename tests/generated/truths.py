@@ -12,7 +12,6 @@ from onnx import helper
 from generated.growing import ROUNDING, TOLERANCE, OneNode, model_of
 from generated.non_finite import is_spoilt
 from harness.float64 import run_in_float64
-from harness.layouts import block_size
 
 
 def attributes_of(node):
@@ -75,12 +74,12 @@ def group_router(node, operands):
 
 
 def experts(node, operands):
-    """ONNX Runtime's activations swallow NaN, so a token that is not finite has no result to compare with."""
+    """A token whose scores are not finite has no right experts."""
     x, scores = (operands[name] for name in node.input[:2])
     if node.op_type == "QMoE":
         node, operands = in_four_bits(node, operands)
     (y,) = OneNode(node, operands).run(None, operands)
-    is_finite = np.isfinite(x).all(-1) & np.isfinite(scores).all(-1).reshape(x.shape[:-1])
+    is_finite = np.isfinite(scores).all(-1).reshape(x.shape[:-1])
     return [masked(y, ~is_finite[..., None])]
 
 
@@ -98,19 +97,14 @@ def word_embedding(node, operands):
     return [masked(y, operands[node.input[0]][:, :1] <= 0)]
 
 
-def blocked_convolution(node, operands):
-    """ONNX Runtime skips the padding, which a NaN weight would meet, and its activations lose NaN."""
-    attributes, x = attributes_of(node), operands[node.input[0]]
-    (y,) = OneNode(node, operands).run(None, operands)
-    top, left, bottom, right = attributes.pop("pads", [0] * 4)
-    block = block_size() if x.shape[1] >= block_size() else 1
-    stored = x.reshape(len(x), x.shape[1] // block, *x.shape[2:], block)
-    padded = np.pad(stored, [(0, 0), (0, 0), (top, bottom), (left, right), (0, 0)])
-    operands = operands | {"padded": padded.reshape(*x.shape[:2], *padded.shape[2:4])}
-    plain = {name: value for name, value in attributes.items() if not name.startswith("activation")}
-    node = helper.make_node("Conv", ["padded", *node.input[1:]], node.output, domain=node.domain, **plain)
-    operands = {name: operands[name] for name in node.input if name}
-    return [np.where(np.isnan(OneNode(node, operands).run(None, operands)[0]), np.nan, y)]
+def scaled_product(node, operands):
+    """ONNX Runtime applies the weight's scale to the bias too, if that is a matrix such as [1, 1]."""
+    position = 6 if node.op_type == "MatMulIntegerToFloat" else 4
+    if not (bias := "".join(node.input[position:])):
+        return None
+    node = helper.make_node(node.op_type, node.input[:position], node.output, domain=node.domain)
+    others = {name: operands[name] for name in node.input if name}
+    return [OneNode(node, others).run(None, others)[0] + operands[bias]]
 
 
 def dynamic_quantization(node, operands):
@@ -136,9 +130,10 @@ def max_pool(node, operands):
 
 # ONNX's evaluator lacks the operators of other domains, and takes NaN for something else in these.
 CONTRIB = {
-    "Conv": blocked_convolution,
     "ConvTransposeWithDynamicPads": transposed_convolution,
     "Inverse": inverse,
+    "DynamicQuantizeMatMul": scaled_product,
+    "MatMulIntegerToFloat": scaled_product,
     "MoE": experts,
     "MoEGroupRouter": group_router,
     "QMoE": experts,

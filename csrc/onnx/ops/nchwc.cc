@@ -151,10 +151,13 @@ Emitter conv(Node& node) {
 
 // For an operator that treats each channel on its own, and keeps one of zeros as it is.
 Emitter by_channel(Node& node, Emitter ordinary) {
-  return [block = block_size_of(node), ordinary = std::move(ordinary)](Builder& b, Inputs in) {
+  // A dilated window may hold only padding, and then zeros do not give zeros.
+  const bool keeps_zeros =
+      std::ranges::all_of(node.ints("dilations"), [](int64_t each) { return each == 1; });
+  return [keeps_zeros, block = block_size_of(node), ordinary = std::move(ordinary)](Builder& b, Inputs in) {
     const Value x = mil::unblock_channels(in[0], block);
     const PaddedChannels parts = mil::without_padding(x);
-    const Value y = ordinary(b, {Values{parts.fill == 0 ? parts.real : x}})[0];
+    const Value y = ordinary(b, {Values{keeps_zeros && parts.fill == 0 ? parts.real : x}})[0];
     return mil::block_channels(PaddedChannels{y}.padded_to(x.dim(1)), block);
   };
 }

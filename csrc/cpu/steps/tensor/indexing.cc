@@ -1,5 +1,6 @@
 // Gather and scatter. A tensor is seen as [outer, size, inner] around the indexed axis, and each index is
 // checked as it is used.
+#include <cmath>
 #include <cstring>
 
 #include "cpu/steps/tensor/strided.h"
@@ -121,13 +122,19 @@ void merge(std::byte* targets, const std::byte* updates, int64_t count) {
   for (int64_t i = 0; i < count; ++i) to[i] = Combine()(to[i], from[i]);
 }
 
+template <class T>
+bool is_nan(T x) {
+  if constexpr (std::is_floating_point_v<T>) return std::isnan(x);
+  return false;
+}
+
 // Sums and products use the unsigned type, which wraps.
 template <class T, class Wrapping>
 Merge arithmetic_merge(std::string_view mode) {
   if (mode == "add") return merge<Wrapping, std::plus<Wrapping>>;
   if (mode == "mul") return merge<Wrapping, std::multiplies<Wrapping>>;
-  if (mode == "max") return merge<T, decltype([](T a, T b) { return std::max(a, b); })>;
-  return merge<T, decltype([](T a, T b) { return std::min(a, b); })>;
+  if (mode == "max") return merge<T, decltype([](T a, T b) { return is_nan(b) ? b : std::max(a, b); })>;
+  return merge<T, decltype([](T a, T b) { return is_nan(b) ? b : std::min(a, b); })>;
 }
 
 Merge merge_for(std::string_view mode, DType dtype) {
