@@ -9,7 +9,7 @@ import numpy as np
 from generated.growing import are_near
 
 # The order of the arithmetic decides between infinity and NaN, and whether a factor of 0 counts as reading.
-SUMS_OF_PRODUCTS = {
+SUMS = {
     "Conv",
     "ConvTranspose",
     "DFT",
@@ -20,6 +20,7 @@ SUMS_OF_PRODUCTS = {
     "MatMulNBits",
     "GatedDeltaNet",
     "LinearAttention",
+    "LogSoftmax",
 }
 # ONNX Runtime loses a NaN in a clip or a maximum, or skips padding. The numbers are of the inputs that hold
 # data. The others are weights, which every result reads.
@@ -54,7 +55,7 @@ def explained(node, operands, reference, results, tolerance):
     """For each result on the provider, where it is right. `reference` is the node on ONNX Runtime."""
     data = LOSING_NAN.get(node.op_type, LOSING_NAN.get(f"{node.domain}.{node.op_type}"))
     spoilt = {i for i, name in enumerate(node.input) if name and is_spoilt(operands[name])}
-    if not spoilt or (data is None and node.op_type not in SUMS_OF_PRODUCTS):
+    if not spoilt or (data is None and node.op_type not in SUMS):
         return [False] * len(results)
 
     def places(actual, expected, clean, *others):

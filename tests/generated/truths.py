@@ -114,6 +114,13 @@ def dynamic_quantization(node, operands):
     return [masked(y, np.isnan(x)), *parameters]
 
 
+def dynamic_product(node, operands):
+    x = operands[node.input[0]]
+    clean = operands | {node.input[0]: np.where(np.isnan(x), x.dtype.type(0), x)}
+    (y,) = OneNode(node, clean).run(None, clean)
+    return [masked(y, np.isnan(x).any(-1, keepdims=True))]
+
+
 def max_pool(node, operands):
     """The first NaN wins, as in PyTorch. Whether ONNX Runtime passes one on depends on its place.
 
@@ -139,7 +146,12 @@ CONTRIB = {
     "QMoE": experts,
     "WordConvEmbedding": word_embedding,
 }
-WITH_NAN = {"DynamicQuantizeLinear": dynamic_quantization, "GlobalMaxPool": max_pool, "MaxPool": max_pool}
+WITH_NAN = {
+    "DynamicQuantizeLinear": dynamic_quantization,
+    "DynamicQuantizeMatMul": dynamic_product,
+    "GlobalMaxPool": max_pool,
+    "MaxPool": max_pool,
+}
 
 
 def truth_of(node, operands):
