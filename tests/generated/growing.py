@@ -95,8 +95,11 @@ class OneNode:
 
     def __init__(self, node, operands):
         self.constants = {name: array for name, array in operands.items() if array.dtype.kind == "V"}
+        needs_shapes = node.op_type == "MatMulNBits"  # its schema demands the bias's
         inputs = [
-            declare(name, array, None) for name, array in operands.items() if name not in self.constants
+            declare(name, array, array.shape if needs_shapes else None)
+            for name, array in operands.items()
+            if name not in self.constants
         ]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output]
         self.model = model_of([node], inputs, outputs, self.constants)

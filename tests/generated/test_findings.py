@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from harness import assert_placed, make_model, open_session
 from harness.releases import released_before, takes_control_flow
 
 
@@ -173,3 +174,27 @@ def test_a_nan_wins_a_scattered_extreme(check, reduction):
         y = ScatterElements<reduction = "{reduction}">(x, at, new) }}"""
     feeds = {"x": [np.nan, 1, 2], "new": [1, np.nan, 2]}
     check(graph, feeds, expected=[np.float32([np.nan, np.nan, 2])])  # ONNX Runtime keeps only the update's
+
+
+def test_a_nan_in_one_tap_of_col2im_stays_in_its_place(backend):
+    model = make_model("""(float[1, 2, 3] x) => (y) <int64[1] image = {6}, int64[1] block = {2}> {
+        y = Col2Im<strides = [2]>(x, image, block) }""")
+    session = open_session(model, Backend=backend, CompileMode="Blocking")
+    assert_placed(session)
+    x = np.float32([[[1, 3, 5], [2, 4, 6]]])
+    session.run(None, {"x": x})  # a program's first run is compared with the CPU back end anyway
+    x[0, 0, 1] = np.nan
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], [[[1, 2, np.nan, 4, 5, 6]]])
+
+
+def test_asinh_of_large_halves_does_not_overflow_on_the_way(check):
+    check("(float16[4] x) => (y) { y = Asinh(x) }", {"x": [0, 1e-4, 300, -6e4]})
+
+
+@pytest.mark.parametrize(("activation", "columns"), [('"relu"', 6), ('"swiglu", swiglu_fusion = 1', 12)])
+def test_experts_in_the_shapes_of_older_models(check, activation, columns):
+    check(
+        f"""(float[3,4] x, float[3,2] scores, float[2,4,{columns}] up, float[2,6,4] down) => (y) {{
+        y = com.microsoft.MoE<k = 1, activation_type = {activation}>(x, scores, up, , down) }}""",
+        atol=1e-4,
+    )

@@ -1,5 +1,5 @@
 // Replaces each op that MIL lacks by its expansion, and computes ops on empty operands at once.
-#include "coreml/passes.h"
+#include "coreml/guard.h"
 #include "mil/ops/convolution.h"
 #include "mil/ops/linear.h"
 #include "mil/ops/quantized.h"
@@ -33,7 +33,8 @@ Value quantized_conv_in_fp16(const Op& op, Operands in) {
   return mil::quantize(steps, one, in[6], /*axis=*/0, in[6].dtype());
 }
 
-Values expand(const Op& op, Operands in, bool fp16) {
+Values expand(const Op& op, Operands in, bool fp16, Guard& guard) {
+  if (op.is(mil::col2im)) guard.raise_unless_finite(in[0]);  // its filters are mostly zeros
   if (fp16 && op.is(mil::conv_quantized)) return {quantized_conv_in_fp16(op, in)};
   if (is_composite(&op)) return mil::expand_like(op, in);
   if (std::ranges::any_of(in, [](Value x) { return x && x.count() == 0; })) {
@@ -45,9 +46,14 @@ Values expand(const Op& op, Operands in, bool fp16) {
 }  // namespace
 
 Program expand_composites(const Program& program, mil::Context& context, bool fp16) {
-  const mil::Rewrite how{[=](const Op& op, Operands in) { return expand(op, in, fp16); }};
-  Program expanded = mil::rewrite(program, context, how);
-  while (std::ranges::any_of(expanded.ops, is_composite)) expanded = mil::rewrite(expanded, context, how);
+  const auto expand_once = [&](const Program& source) {
+    Guard guard{Fault::not_finite};
+    return mil::rewrite(source, context,
+                        {.op = [&](const Op& op, Operands in) { return expand(op, in, fp16, guard); },
+                         .finally = [&](mil::Builder& b) { guard.add_output(b); }});
+  };
+  Program expanded = expand_once(program);
+  while (std::ranges::any_of(expanded.ops, is_composite)) expanded = expand_once(expanded);
   return expanded;
 }
 

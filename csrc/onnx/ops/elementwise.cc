@@ -68,9 +68,10 @@ Emitter pow(Node& node) {
 
 // log(|x| + sqrt(x² + 1)) cancels near 0 and overflows far from it, so each range has its own formula.
 Value asinh(Value x) {
-  const Value size = mil::abs(x);
-  const Value near = mil::atanh(x * mil::rsqrt(x * x + 1.0));
-  const Value far = mil::log(size) + mil::log(mil::sqrt(1.0 / (x * x) + 1.0) + 1.0);
+  // Each form gets only numbers that it can take, or Core ML's guard would see an overflow in the other.
+  const Value size = mil::abs(x), small = mil::clip(x, -1, 1), large = mil::maximum(size, like(x, 1));
+  const Value near = mil::atanh(small * mil::rsqrt(small * small + 1.0)), inverse = 1.0 / large;
+  const Value far = mil::log(large) + mil::log(mil::sqrt(inverse * inverse + 1.0) + 1.0);
   return mil::select(mil::less(size, like(x, 1)), near, far * mil::sign(x));
 }
 

@@ -81,11 +81,13 @@ Emitter moe(Node& node) {
   if (node.has_input(6) || node.has_input(7)) node.refuse("its experts have a third layer");
   return [=](Builder&, Inputs in) {
     const Value scores = in[1];
-    const auto layer = [&](size_t i) {
-      const int64_t rows = stacked_rows(in[i], scores);
-      return Layer{.weight = mil::reshape(in[i], {rows, in[i].dim(2)}), .bias = as_vector(in[i + 1])};
+    // Older models declare a matrix's two sizes the other way round, for the same order of elements.
+    const auto layer = [&](size_t i, int64_t hidden_axis) {
+      Shape shape{stacked_rows(in[i], scores), in[i].dim(2)};
+      if (in[i].dim(hidden_axis) != in[0].dim(-1)) shape = {in[i].dim(0) * in[i].dim(2), in[i].dim(1)};
+      return Layer{.weight = mil::reshape(in[i], shape), .bias = as_vector(in[i + 1])};
     };
-    const Layer up = layer(2), down = layer(4);
+    const Layer up = layer(2, /*hidden_axis=*/2), down = layer(4, /*hidden_axis=*/1);
     const Value chosen = choose(scores, m.k, /*later_wins=*/true);
     return mix(m, in[0], chosen, softmax_shares(scores, chosen, m.normalize), up, down, scores.dim(1));
   };

@@ -36,7 +36,8 @@ std::string describe_fault(int32_t guard) {
   using coreml::Fault;
   const auto is = [&](Fault fault) { return guard == static_cast<int32_t>(fault); };
   if (is(Fault::integer)) return "an index was out of range, a divisor zero, or an integer beyond int32";
-  if (is(Fault::not_finite)) return "a dilated convolution with computed weights read NaN or infinity";
+  if (is(Fault::not_finite))
+    return "Col2Im, or a dilated convolution with computed weights, read NaN or infinity";
   if (is(Fault::overflow))
     return "fp16 gave NaN or infinity inside the model, or too large a score for a mask; try "
            "Precision=Float32";
