@@ -198,3 +198,9 @@ def test_experts_in_the_shapes_of_older_models(check, activation, columns):
         y = com.microsoft.MoE<k = 1, activation_type = {activation}>(x, scores, up, , down) }}""",
         atol=1e-4,
     )
+
+
+def test_empty_parts_cannot_fill_a_concatenation():
+    model = make_model("(float[] a, float[] b) => (y) { y = Concat<axis = 1>(a, b) }")
+    with pytest.raises(Exception, match=r"all empty, and cannot fill \[1, 7\]"):
+        open_session(model).run(None, {"a": np.ones((1, 0), np.float32), "b": np.ones((0, 7), np.float32)})

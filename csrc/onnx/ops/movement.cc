@@ -32,7 +32,9 @@ Emitter concat(Node& node) {
       parts.push_back(part);
       if (part.rank() > axis) shape[axis] += part.dim(axis);
     }
-    return mil::product(shape) == 0 ? mil::reshape(model, shape) : mil::concat(parts, axis);
+    if (mil::product(shape) == 0) return mil::reshape(model, shape);
+    if (model.count() == 0) fail("its inputs are all empty, and cannot fill ", shape);
+    return mil::concat(parts, axis);
   };
 }
 
