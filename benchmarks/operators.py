@@ -124,6 +124,7 @@ CASES = [
     ("GatherND(x, i)", f"{TOKENS}, int64[20000,2] i"),
     ('ScatterElements<axis = 1, reduction = "add">(x, i, z)', f"{TOKENS}, int64[512,64] i, float[512,64] z"),
     ("OneHot(i, d, v)", "int64[2000] i, int64 d = {512}, float[2] v = {0,1}"),
+    ("Where(c, x, z)", f"bool[512,768] c, {TOKENS}, float z"),
     ("Cast<to = 10>(x)", TOKENS),
     ("QuantizeLinear(x, s)", f"{TOKENS}, float s = {{0.01}}"),
     ("MatMul(x, w)", "float[128,768] x, float[768,768] w"),
@@ -154,7 +155,7 @@ def build(node: str, inputs: str) -> tuple[bytes, Feed]:
         elif each.name not in constants:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(each.type.tensor_type.elem_type)
             numbers = rng.integers(1, 512, shape) if dtype.kind == "i" else rng.random(shape, np.float32)
-            feed[each.name] = numbers.astype(dtype)
+            feed[each.name] = numbers > 0.5 if dtype.kind == "b" else numbers.astype(dtype)
             continue
         model.graph.input.remove(each)
     return model.SerializeToString(), feed

@@ -1,5 +1,6 @@
 #include "cpu/kernels/elementwise.h"
 
+#include "cpu/kernels/bytes.h"
 #include "cpu/kernels/trigonometry.h"
 #include "mil/types.h"
 
@@ -143,6 +144,19 @@ HWY_FLATTEN void multiply_then_add(const float* const* operands, const int64_t* 
   run(steps[0], steps[1], steps[2]);
 }
 
+void choose(const uint8_t* condition, const float* yes, const float* no, const int64_t* steps, float* out,
+            int64_t count) {
+  const bool each_condition = steps[0] != 0, each_yes = steps[1] != 0, each_no = steps[2] != 0;
+  const Words one_condition = hn::Set(kWords, *condition);
+  const Vec one_yes = hn::BroadcastLane<0>(load(yes, 1)), one_no = hn::BroadcastLane<0>(load(no, 1));
+  for_vectors(count, [&](int64_t i, int64_t n) {
+    const Words flags = each_condition ? load_bytes<uint8_t>(condition + i, n) : one_condition;
+    const auto is_no = hn::RebindMask(kF, flags == hn::Zero(kWords));
+    store(hn::IfThenElse(is_no, each_no ? load(no + i, n) : one_no, each_yes ? load(yes + i, n) : one_yes),
+          out + i, n);
+  });
+}
+
 // Highway emulates these where the processor lacks them, but without infinities, so those builds go bit by
 // bit.
 constexpr bool kConvertsHalves = HWY_ARCH_ARM_A64 || kIsa != Isa::baseline;
@@ -169,7 +183,8 @@ void to_half(const float* x, uint16_t* out, int64_t count) {
 
 template <>
 const ElementwiseKernels& table_for<ElementwiseKernels, kIsa>() {
-  static constexpr ElementwiseKernels kTable{activate, combine, multiply_then_add, from_half, to_half};
+  static constexpr ElementwiseKernels kTable{activate, combine,   multiply_then_add,
+                                             choose,   from_half, to_half};
   return kTable;
 }
 

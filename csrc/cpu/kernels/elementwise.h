@@ -54,6 +54,9 @@ struct ElementwiseKernels {
                   int64_t count);
   // x * y + z, rounded twice as the two ops are. Each operand has a step, as above.
   void (*multiply_then_add)(const float* const* operands, const int64_t* steps, float* out, int64_t count);
+  // Moves bits, so it serves any type of 4 bytes. The steps are those of the three operands.
+  void (*choose)(const uint8_t* condition, const float* yes, const float* no, const int64_t* steps,
+                 float* out, int64_t count);
   void (*from_half)(const uint16_t* x, float* out, int64_t count);
   void (*to_half)(const float* x, uint16_t* out, int64_t count);
 };

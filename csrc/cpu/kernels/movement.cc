@@ -21,27 +21,32 @@ void copy_rows(const float* from, int64_t from_stride, int64_t step, float* to, 
 }
 
 // Two to four rows or columns, such as an image's colours, would leave a square mostly empty. These two take
-// such a matrix in whole vectors along its long side, and return how far they came.
+// such a matrix in whole vectors along its long side, and return how far they came. The last vector may
+// overlap the one before it.
 template <class T>
-int64_t interleave(const T* from, int64_t stride, T* to, int64_t ways, int64_t length) {
+int64_t interleave(const T* from, int64_t stride, T* target, int64_t ways, int64_t length) {
   constexpr hn::ScalableTag<T> kTag;
   constexpr int64_t kStep = hn::MaxLanes(kTag);
-  int64_t i = 0;
-  for (; i + kStep <= length; i += kStep, to += ways * kStep) {
+  if (length < kStep) return 0;
+  for (int64_t next = 0; next < length; next += kStep) {
+    const int64_t i = HWY_MIN(next, length - kStep);
+    T* to = target + ways * i;
     const auto row = [&](int64_t r) { return hn::LoadU(kTag, from + r * stride + i); };
     if (ways == 2) hn::StoreInterleaved2(row(0), row(1), kTag, to);
     if (ways == 3) hn::StoreInterleaved3(row(0), row(1), row(2), kTag, to);
     if (ways == 4) hn::StoreInterleaved4(row(0), row(1), row(2), row(3), kTag, to);
   }
-  return i;
+  return length;
 }
 
 template <class T>
-int64_t separate(const T* from, T* to, int64_t stride, int64_t ways, int64_t length) {
+int64_t separate(const T* source, T* to, int64_t stride, int64_t ways, int64_t length) {
   constexpr hn::ScalableTag<T> kTag;
   constexpr int64_t kStep = hn::MaxLanes(kTag);
-  int64_t i = 0;
-  for (; i + kStep <= length; i += kStep, from += ways * kStep) {
+  if (length < kStep) return 0;
+  for (int64_t next = 0; next < length; next += kStep) {
+    const int64_t i = HWY_MIN(next, length - kStep);
+    const T* from = source + ways * i;
     auto a = hn::Zero(kTag), b = a, c = a, d = a;
     if (ways == 2) hn::LoadInterleaved2(kTag, from, a, b);
     if (ways == 3) hn::LoadInterleaved3(kTag, from, a, b, c);
@@ -51,7 +56,7 @@ int64_t separate(const T* from, T* to, int64_t stride, int64_t ways, int64_t len
     if (ways > 2) hn::StoreU(c, kTag, to + 2 * stride + i);
     if (ways > 3) hn::StoreU(d, kTag, to + 3 * stride + i);
   }
-  return i;
+  return length;
 }
 
 template <class T>

@@ -49,6 +49,12 @@ void choose(const ElementLoop&, const Operand* in, void* out, int64_t count) {
   }
 }
 
+void choose_words(const ElementLoop&, const Operand* in, void* out, int64_t count) {
+  const int64_t steps[] = {in[0].step, in[1].step, in[2].step};
+  kernels<ElementwiseKernels>().choose(data<uint8_t>(in[0]), data<float>(in[1]), data<float>(in[2]), steps,
+                                       static_cast<float*>(out), count);
+}
+
 template <class To, class From>
 To convert(From x) {
   if constexpr (std::is_same_v<From, Half>) {
@@ -215,6 +221,8 @@ std::optional<Arithmetic> arithmetic_of(const Op& op) {
 
 ElementLoop loop_of(const Op& op) {
   if (const auto wide = wide_loop_of(op)) return *wide;
+  if (op.is(mil::select) && size_of(op.output().dtype()) == sizeof(float))
+    return {.run = choose_words, .takes_repeated = true, .cost = 2};
   if (const auto arithmetic = arithmetic_of(op)) {
     const Run run = [](const ElementLoop& loop, const Operand* in, void* out, int64_t count) {
       kernels<ElementwiseKernels>().combine(loop.arithmetic, data<float>(in[0]), in[0].step,

@@ -99,23 +99,24 @@ Step topk_of(const Op& op) {
   const int64_t k = op.integer("k");
   const auto select = op.flag("ascending") ? select_best<T, true> : select_best<T, false>;
   const size_t pool_size = std::min(split.size, 2 * k + 16);
-  return {[=](const Call& call) {
-    call.threads.for_ranges(
-        split.outer * split.inner, 8 * split.size + 200 * k, [&](int64_t begin, int64_t end) {
-          const std::span pool(reinterpret_cast<Candidate*>(thread_scratch(pool_size * sizeof(Candidate))),
-                               pool_size);
-          for (int64_t lane = begin; lane < end; ++lane) {
-            const int64_t outer = lane / split.inner, i = lane % split.inner;
-            const T* x = call.in<T>(0) + outer * split.size * split.inner + i;
-            select(x, split, k, pool);
-            for (int64_t n = 0; n < k; ++n) {
-              const int64_t at = (outer * k + n) * split.inner + i;
-              call.out<T>(0)[at] = x[pool[n].second * split.inner];
-              call.out<int32_t>(1)[at] = pool[n].second;
-            }
-          }
-        });
-  }};
+  const int64_t lanes = split.outer * split.inner, lane_cost = 8 * split.size + 200 * k;
+  const auto run = [=](const Call& call) {
+    call.threads.for_ranges(lanes, lane_cost, [&](int64_t begin, int64_t end) {
+      const std::span pool(reinterpret_cast<Candidate*>(thread_scratch(pool_size * sizeof(Candidate))),
+                           pool_size);
+      for (int64_t lane = begin; lane < end; ++lane) {
+        const int64_t outer = lane / split.inner, i = lane % split.inner;
+        const T* x = call.in<T>(0) + outer * split.size * split.inner + i;
+        select(x, split, k, pool);
+        for (int64_t n = 0; n < k; ++n) {
+          const int64_t at = (outer * k + n) * split.inner + i;
+          call.out<T>(0)[at] = x[pool[n].second * split.inner];
+          call.out<int32_t>(1)[at] = pool[n].second;
+        }
+      }
+    });
+  };
+  return {.run = run, .flops = lanes > 1 ? lanes * lane_cost : 0};
 }
 
 Step topk(const Op& op) {
