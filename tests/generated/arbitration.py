@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from generated.growing import OneNode, are_near, declare, is_near, model_of
-from generated.non_finite import explained
+from generated.non_finite import by_non_finite_operands, by_overflow, by_wider_operands
 from generated.truths import truth_of
 from generated.variations import reads_of
 from harness import open_reference, session_options
@@ -49,12 +49,14 @@ def is_right(node, values, tolerances):
 
     def opinions():
         yield map(agreement, results, reference.run(None, feeds), allowed)
-        yield explained(node, feeds, reference, results, max(allowed))
+        yield by_non_finite_operands(node, feeds, reference, results, max(allowed))
+        yield by_overflow(node, feeds, reference, results)
+        yield by_wider_operands(feeds, feeds.keys() & tolerances.keys(), reference, results)
         if truth := truth_of(node, feeds):
             yield map(agreement, results, truth, allowed)
 
     right = [False] * len(results)
-    for opinion in opinions():
+    for opinion in filter(None, opinions()):
         right = [a | b for a, b in zip(right, opinion, strict=True)]
         if all(map(np.all, right)):
             return True

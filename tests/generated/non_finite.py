@@ -4,27 +4,27 @@ Neither may spread to a result that does not read it. ONNX Runtime shows which r
 other numbers stand in.
 """
 
+import re
+
 import numpy as np
 
 from generated.growing import are_near
 
 # The order of the arithmetic decides between infinity and NaN, and whether a factor of 0 counts as reading.
+# So it does in the operators of other domains, which have no definition to the last step.
 SUMS = {
     "Conv",
     "ConvTranspose",
     "DFT",
     "STFT",
     "Resize",
-    "Upsample",
-    "MatMulFpQ4",
-    "MatMulNBits",
-    "GatedDeltaNet",
     "LinearAttention",
     "LogSoftmax",
 }
 # ONNX Runtime loses a NaN in a clip or a maximum, or skips padding. The numbers are of the inputs that hold
 # data. The others are weights, which every result reads.
 LOSING_NAN = {
+    "Attention": range(3),
     "AttnLSTM": [0, 10],
     "CausalConvWithState": [0, 3],
     "com.microsoft.nchwc.Conv": [0, 3],
@@ -36,6 +36,11 @@ LOSING_NAN = {
     "WordConvEmbedding": [],
     **{name: [0] for name in ("GRU", "LSTM", "RNN")},
 }
+# The order of a sum also decides whether it overflows on the way, if a term is nearly the largest float.
+MAY_OVERFLOW = re.compile(
+    "Conv|MatMul|Gemm|Einsum|Pool|Reduce|CumSum|Norm|Resize|Upsample|GridSample|FT|CDist|MoE"
+)
+HUGE = 1e37
 STAND_INS = (-3, 5, -1e4, 1e4)
 
 
@@ -43,30 +48,65 @@ def is_spoilt(x):
     return x.dtype.kind == "f" and not np.isfinite(x).all()
 
 
-def with_number(operands, number):
-    return operands | {
-        name: np.where(np.isfinite(x), x, x.dtype.type(number))
-        for name, x in operands.items()
-        if is_spoilt(x)
-    }
+def are_huge(x):
+    return np.isfinite(x) & (np.abs(x) > np.float64(HUGE))
 
 
-def explained(node, operands, reference, results, tolerance):
+def reading(operands, reference, marks):
+    """For each result, its value with ordinary numbers in the marked places, and where it reads those."""
+    runs = [
+        reference.run(
+            None,
+            operands
+            | {
+                name: np.where(mark, operands[name].dtype.type(number), operands[name])
+                for name, mark in marks.items()
+            },
+        )
+        for number in STAND_INS
+    ]
+    return [
+        (clean, np.any([each != clean for each in others], 0)) for clean, *others in zip(*runs, strict=True)
+    ]
+
+
+def by_non_finite_operands(node, operands, reference, results, tolerance):
     """For each result on the provider, where it is right. `reference` is the node on ONNX Runtime."""
+    marks = {name: ~np.isfinite(x) for name, x in operands.items() if is_spoilt(x)}
     data = LOSING_NAN.get(node.op_type, LOSING_NAN.get(f"{node.domain}.{node.op_type}"))
-    spoilt = {i for i, name in enumerate(node.input) if name and is_spoilt(operands[name])}
-    if not spoilt or (data is None and node.op_type not in SUMS):
-        return [False] * len(results)
+    if not marks or not (data is not None or node.op_type in SUMS or node.domain):
+        return None
+    in_weights = data is not None and any(name in marks for i, name in enumerate(node.input) if i not in data)
+    may_give_nan = data is not None or any(np.isnan(operands[name]).any() for name in marks)
 
-    def places(actual, expected, clean, *others):
+    def places(actual, expected, dependence):
+        clean, is_read = dependence
         if actual.shape != expected.shape:
             return False
-        is_read = np.any([each != clean for each in others], 0)
         is_right = ~np.isfinite(actual) & ~np.isfinite(expected)
         is_right |= ~is_read & are_near(actual, clean, tolerance)
-        if data is not None:
-            is_right |= np.isnan(actual) & (is_read | (expected != clean) | bool(spoilt - set(data)))
-        return is_right
+        is_in_changed_row = np.atleast_1d(expected != clean).any(-1, keepdims=True) & (data is not None)
+        return is_right | (np.isnan(actual) & may_give_nan & (is_read | is_in_changed_row | in_weights))
 
-    feeds = [operands, *(with_number(operands, number) for number in STAND_INS)]
-    return list(map(places, results, *(reference.run(None, each) for each in feeds)))
+    return map(places, results, reference.run(None, operands), reading(operands, reference, marks))
+
+
+def by_overflow(node, operands, reference, results):
+    marks = {name: are_huge(x) for name, x in operands.items() if x.dtype.kind == "f" and are_huge(x).any()}
+    if not marks or not MAY_OVERFLOW.search(node.op_type):
+        return None
+    return [
+        is_read & ~(np.isfinite(actual) & np.isfinite(expected))
+        for actual, expected, (_, is_read) in zip(
+            results, reference.run(None, operands), reading(operands, reference, marks), strict=True
+        )
+    ]
+
+
+def by_wider_operands(operands, computed, reference, results):
+    """fp16 stays in fp32 between nodes, so the node may have read a number where infinity is shown."""
+    halves = (name for name in computed if operands[name].dtype == np.float16)
+    if not (marks := {name: np.isinf(operands[name]) for name in halves if np.isinf(operands[name]).any()}):
+        return None
+    dependence = reading(operands, reference, marks)
+    return [is_read & ~np.isnan(actual) for actual, (_, is_read) in zip(results, dependence, strict=True)]

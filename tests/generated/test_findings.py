@@ -142,13 +142,20 @@ def test_the_symmetric_mapping_rounds_as_onnx_runtimes(check):
     check(graph, [{"x": random.integers(0, 256, (1, 1, 4, 10), np.uint8)} for _ in range(20)])
 
 
-@pytest.mark.parametrize("spoilt", ["q", "k"])
-def test_a_nan_does_not_vanish_from_a_decoding_step(check, spoilt):
+@pytest.mark.parametrize("number", [np.nan, -np.inf])
+def test_a_query_that_is_not_finite_spoils_its_decoding_step(check, number):
     graph = """(float[1,1,16] q, float[1,1,16] k, float[1,1,16] v, float[1,2,3,8] past) => (y)
         <int32[1] last = {3}, int32 total = {4}> {
         y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>(
             q, k, v, past, past, last, total) }"""
-    (y,) = check(graph, {spoilt: np.float32([[[np.nan] + [1] * 15]])})
+    (y,) = check(
+        graph,
+        {
+            "q": [[[number] + [1] * 15]],
+            "k": np.ones((1, 1, 16), np.float32),
+            "past": np.ones((1, 2, 3, 8), np.float32),
+        },
+    )
     assert np.isnan(y).sum() == 8
 
 

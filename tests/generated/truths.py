@@ -121,6 +121,12 @@ def dynamic_product(node, operands):
     return [masked(y, np.isnan(x).any(-1, keepdims=True))]
 
 
+def cast(node, operands):
+    """No integer is right for NaN or infinity."""
+    (x,), (y,) = operands.values(), in_float64(node, operands)
+    return [masked(y, ~np.isfinite(x) & (y.dtype.kind in "iu"))]
+
+
 def max_pool(node, operands):
     """The first NaN wins, as in PyTorch. Whether ONNX Runtime passes one on depends on its place.
 
@@ -147,6 +153,7 @@ CONTRIB = {
     "WordConvEmbedding": word_embedding,
 }
 WITH_NAN = {
+    "Cast": cast,
     "DynamicQuantizeLinear": dynamic_quantization,
     "DynamicQuantizeMatMul": dynamic_product,
     "GlobalMaxPool": max_pool,
