@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from generated.growing import OneNode, are_near, declare, is_near, model_of
-from generated.non_finite import by_non_finite_operands, by_overflow, by_wider_operands
+from generated.non_finite import by_non_finite_operands, by_overflow
 from generated.truths import truth_of
 from generated.variations import reads_of
 from harness import open_reference, session_options
@@ -27,9 +27,15 @@ def trace(case, open_model):
     model.CopyFrom(case.model)
     model.graph.ClearField("output")
     model.graph.output.extend(declare(each.name, each.array, None) for each in case.results)
+    # fp16 may stay in fp32 between nodes, so the next node can read another number than the output shows.
+    for name in (each.name for each in case.results if each.dtype is np.float16):
+        model.graph.node.append(helper.make_node("Cast", [name], [f"{name}/wide"], to=onnx.TensorProto.FLOAT))
+        model.graph.output.append(helper.make_empty_tensor_value_info(f"{name}/wide"))
     computed = open_model(model).run(None, case.feeds)
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    return constants | case.feeds | {each.name: x for each, x in zip(case.results, computed, strict=True)}
+    return (
+        constants | case.feeds | {each.name: x for each, x in zip(model.graph.output, computed, strict=True)}
+    )
 
 
 def agreement(actual, expected, tolerance):
@@ -41,25 +47,31 @@ def agreement(actual, expected, tolerance):
         return np.ma.getmaskarray(expected) | are_near(actual, numbers, tolerance)
 
 
+def opinions(node, operands, results, allowed):
+    """Each says, for each result, where it is right."""
+    reference = OneNode(node, operands)
+    yield map(agreement, results, reference.run(None, operands), allowed)
+    yield by_non_finite_operands(node, operands, reference, results, max(allowed))
+    yield by_overflow(node, operands, reference, results)
+    if truth := truth_of(node, operands):
+        yield map(agreement, results, truth, allowed)
+
+
 def is_right(node, values, tolerances):
     """Whether each element of its results is near ONNX Runtime's or the truth, for the same operands."""
-    feeds = {name: values[name] for name in reads_of(node) if name in values}
-    reference, results = OneNode(node, feeds), [values[name] for name in node.output]
-    allowed = [tolerances[name] for name in node.output]
-
-    def opinions():
-        yield map(agreement, results, reference.run(None, feeds), allowed)
-        yield by_non_finite_operands(node, feeds, reference, results, max(allowed))
-        yield by_overflow(node, feeds, reference, results)
-        yield by_wider_operands(feeds, feeds.keys() & tolerances.keys(), reference, results)
-        if truth := truth_of(node, feeds):
-            yield map(agreement, results, truth, allowed)
-
+    shown = {name: values[name] for name in reads_of(node) if name in values}
+    wide = {
+        name: values.get(f"{name}/wide", x.astype(np.float32))
+        for name, x in shown.items()
+        if x.dtype == np.float16
+    }
+    results, allowed = [values[name] for name in node.output], [tolerances[name] for name in node.output]
     right = [False] * len(results)
-    for opinion in filter(None, opinions()):
-        right = [a | b for a, b in zip(right, opinion, strict=True)]
-        if all(map(np.all, right)):
-            return True
+    for operands in [shown, shown | wide] if wide else [shown]:
+        for opinion in filter(None, opinions(node, operands, results, allowed)):
+            right = [a | b for a, b in zip(right, opinion, strict=True)]
+            if all(map(np.all, right)):
+                return True
     return False
 
 

@@ -77,7 +77,8 @@ def by_non_finite_operands(node, operands, reference, results, tolerance):
     if not marks or not (data is not None or node.op_type in SUMS or node.domain):
         return None
     in_weights = data is not None and any(name in marks for i, name in enumerate(node.input) if i not in data)
-    may_give_nan = data is not None or any(np.isnan(operands[name]).any() for name in marks)
+    has_nan = any(np.isnan(operands[name]).any() for name in marks)
+    may_give_nan = data is not None or has_nan
 
     def places(actual, expected, dependence):
         clean, is_read = dependence
@@ -85,6 +86,10 @@ def by_non_finite_operands(node, operands, reference, results, tolerance):
             return False
         is_right = ~np.isfinite(actual) & ~np.isfinite(expected)
         is_right |= ~is_read & are_near(actual, clean, tolerance)
+        if node.op_type == "GroupQueryAttention" and not has_nan:
+            is_right |= np.isnan(expected) & (
+                actual == 0
+            )  # for scores of -inf, ONNX Runtime's kernels give either
         is_in_changed_row = np.atleast_1d(expected != clean).any(-1, keepdims=True) & (data is not None)
         return is_right | (np.isnan(actual) & may_give_nan & (is_read | is_in_changed_row | in_weights))
 
@@ -101,12 +106,3 @@ def by_overflow(node, operands, reference, results):
             results, reference.run(None, operands), reading(operands, reference, marks), strict=True
         )
     ]
-
-
-def by_wider_operands(operands, computed, reference, results):
-    """fp16 stays in fp32 between nodes, so the node may have read a number where infinity is shown."""
-    halves = (name for name in computed if operands[name].dtype == np.float16)
-    if not (marks := {name: np.isinf(operands[name]) for name in halves if np.isinf(operands[name]).any()}):
-        return None
-    dependence = reading(operands, reference, marks)
-    return [is_read & ~np.isnan(actual) for actual, (_, is_read) in zip(results, dependence, strict=True)]

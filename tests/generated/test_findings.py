@@ -142,20 +142,13 @@ def test_the_symmetric_mapping_rounds_as_onnx_runtimes(check):
     check(graph, [{"x": random.integers(0, 256, (1, 1, 4, 10), np.uint8)} for _ in range(20)])
 
 
-@pytest.mark.parametrize("number", [np.nan, -np.inf])
-def test_a_query_that_is_not_finite_spoils_its_decoding_step(check, number):
+@pytest.mark.parametrize("spoilt", ["q", "k"])
+def test_a_nan_does_not_vanish_from_a_decoding_step(check, spoilt):
     graph = """(float[1,1,16] q, float[1,1,16] k, float[1,1,16] v, float[1,2,3,8] past) => (y)
         <int32[1] last = {3}, int32 total = {4}> {
         y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>(
             q, k, v, past, past, last, total) }"""
-    (y,) = check(
-        graph,
-        {
-            "q": [[[number] + [1] * 15]],
-            "k": np.ones((1, 1, 16), np.float32),
-            "past": np.ones((1, 2, 3, 8), np.float32),
-        },
-    )
+    (y,) = check(graph, {spoilt: [[[np.nan] + [1] * 15]]})
     assert np.isnan(y).sum() == 8
 
 
@@ -211,3 +204,17 @@ def test_empty_parts_cannot_fill_a_concatenation():
     model = make_model("(float[] a, float[] b) => (y) { y = Concat<axis = 1>(a, b) }")
     with pytest.raises(Exception, match=r"all empty, and cannot fill \[1, 7\]"):
         open_session(model).run(None, {"a": np.ones((1, 0), np.float32), "b": np.ones((0, 7), np.float32)})
+
+
+@pytest.mark.skipif(released_before(1, 32), reason="older releases give NaN")
+@pytest.mark.parametrize("count", [1, 2, 40])
+def test_a_query_whose_bias_hides_every_key_gives_zeros(check, count):
+    total = count + 3
+    graph = f"""(float[1,{count},8] x, float[1,1,3,8] past, float[1,1,{count},{total}] bias) => (y)
+        <int32[1] last = {{{total - 1}}}, int32 total = {{{total}}}> {{
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(
+            x, x, x, past, past, last, total, , , , bias) }}"""
+    bias = np.zeros((1, 1, count, total), np.float32)
+    bias[..., 0, :] = -np.inf
+    (y,) = check(graph, {"bias": bias})
+    assert not y[0, 0].any()

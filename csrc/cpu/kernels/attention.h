@@ -26,6 +26,7 @@ struct AttentionBlock {
   float softcap = 0;               // if not 0, a score is softcap * tanh(score / softcap) before the mask
   float sink = -__builtin_inff();  // one more score in each softmax, which has no value
   int64_t window = 0;              // if not 0, a query discards all but the last so many keys that it sees
+  bool blind_gives_zeros = false;  // for a query whose scores are all -inf
 };
 
 struct AttentionKernels {

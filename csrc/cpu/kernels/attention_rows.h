@@ -70,9 +70,10 @@ void attend_plainly(const AttentionBlock& a, int64_t row) {
   for (int64_t key = 0; key < a.keys; ++key) peak = __builtin_fmaxf(peak, score(key));
   float total = hn::GetLane(exp_nonpositive(splat(a.sink - peak)));
   for (int64_t key = 0; key < a.keys; ++key) total += power(key);
+  const bool weighs_nothing = a.guarded ? !(total > 0) : a.blind_gives_zeros && total == 0;
   for_vectors(a.value_depth, [&](int64_t i, int64_t n) { store(splat(0), out + i, n); });
   for (int64_t key = 0; key < a.keys; ++key) {
-    const Vec weight = splat(!a.guarded || total > 0 ? power(key) / total : 0);
+    const Vec weight = splat(weighs_nothing ? 0 : power(key) / total);
     for_vectors(a.value_depth, [&](int64_t i, int64_t n) {
       store(hn::MulAdd(weight, load(a.value + key * a.value_stride + i, n), load(out + i, n)), out + i, n);
     });

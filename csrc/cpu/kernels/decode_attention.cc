@@ -290,7 +290,7 @@ bool merge(const DecodeQuery& query, const float* partials, int64_t count, int64
             query.out + i, n);
     });
   }
-  const auto saw_something = hn::FirstN(kF, query.first < query.end ? kLanes : 0);
+  const auto saw_something = hn::Not(total == splat(0));  // Highway's != is false for NaN on x86
   auto trusted = saw_something;
   for_vectors(depth, [&](int64_t i, int64_t n) {
     const Vec result = hn::IfThenElseZero(saw_something, load(query.out + i, n) / total);

@@ -82,7 +82,7 @@ WrittenOut write_out(const Op& op) {
 
   // A query that sees no key is shown one, so that no NaN arises on the way to its zeros.
   const auto [first, end] = sight_of(op, lengths);
-  const Value blind = less_equal(end, first ? first : like(end, 0));
+  Value blind = less_equal(end, first ? first : like(end, 0));
   const Value last = maximum(end - 1, like(end, 0));
   Value visible = less_equal(row, last);
   if (first) visible = logical_and(visible, greater_equal(row, minimum(first, last)));
@@ -91,6 +91,12 @@ WrittenOut write_out(const Op& op) {
   if (const double softcap = op.real("softcap"); softcap > 0) scores = tanh(scores / softcap) * softcap;
   if (op[kBias]) scores = scores + op[kBias];
   Value masked = select(visible, scores, like(scores, -INFINITY));
+  if (op[kBias]) {  // which may hide every key, with -inf
+    const Value counts = cast(not_equal(masked, like(masked, -INFINITY)), masked.dtype());
+    const Value is_hidden = equal(reduce_max(counts, {3}, /*keep_dims=*/true), zero);
+    blind = logical_or(blind, is_hidden);
+    masked = select(is_hidden, zero, masked);
+  }
   if (op[kSink]) {
     const Shape column{query.dim(0), query.dim(1), query.dim(2), 1};
     masked = concat({masked, broadcast_to(along_axis(op[kSink], 1, 4), column)}, 3);

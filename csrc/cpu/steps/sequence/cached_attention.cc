@@ -163,7 +163,8 @@ void attend_in_flash(const Problem& p, const Call& call, int64_t b, int64_t begi
             .ordinary_from = ordinary_from + g,
             .softcap = p.softcap,
             .sink = query.sink,
-            .window = p.window};
+            .window = p.window,
+            .blind_gives_zeros = true};
   });
 }
 
