@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from generated.growing import OneNode, are_near, declare, is_near, model_of
-from generated.non_finite import by_non_finite_operands, by_overflow
+from generated.non_finite import by_limit, by_non_finite_operands, by_overflow
 from generated.truths import truth_of
 from generated.variations import reads_of
 from harness import open_reference, session_options
@@ -52,6 +52,7 @@ def opinions(node, operands, results, allowed):
     reference = OneNode(node, operands)
     yield map(agreement, results, reference.run(None, operands), allowed)
     yield by_non_finite_operands(node, operands, reference, results, max(allowed))
+    yield by_limit(node, operands, reference, results, max(allowed))
     yield by_overflow(node, operands, reference, results)
     if truth := truth_of(node, operands):
         yield map(agreement, results, truth, allowed)

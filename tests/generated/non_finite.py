@@ -8,7 +8,7 @@ import re
 
 import numpy as np
 
-from generated.growing import are_near
+from generated.growing import are_near, scale_of
 
 # The order of the arithmetic decides between infinity and NaN, and whether a factor of 0 counts as reading.
 # So it does in the operators of other domains, which have no definition to the last step.
@@ -94,6 +94,21 @@ def by_non_finite_operands(node, operands, reference, results, tolerance):
         return is_right | (np.isnan(actual) & may_give_nan & (is_read | is_in_changed_row | in_weights))
 
     return map(places, results, reference.run(None, operands), reading(operands, reference, marks))
+
+
+def by_limit(node, operands, reference, results, tolerance):
+    """Where the result settles as a number grows, that is right for infinity too."""
+    if not node.domain or not any(x.dtype == np.float32 and np.isinf(x).any() for x in operands.values()):
+        return None
+
+    def bounded(size):
+        finite = {name: np.clip(x, -size, size) for name, x in operands.items() if x.dtype == np.float32}
+        return reference.run(None, operands | finite)
+
+    return [
+        actual.shape == far.shape and (far == farther) & are_near(actual, far, tolerance / scale_of(far))
+        for actual, far, farther in zip(results, bounded(1e8), bounded(1e12), strict=True)
+    ]
 
 
 def by_overflow(node, operands, reference, results):

@@ -218,3 +218,9 @@ def test_a_query_whose_bias_hides_every_key_gives_zeros(check, count):
     bias[..., 0, :] = -np.inf
     (y,) = check(graph, {"bias": bias})
     assert not y[0, 0].any()
+
+
+@pytest.mark.parametrize(("op", "weight"), [("Conv", "2,0,1"), ("ConvTranspose", "0,2,1")])
+def test_a_convolution_over_no_channels_is_its_bias(check, op, weight):
+    graph = f"(float[1,0,3] x, float[{weight}] w, float[2] bias) => (y) {{ y = {op}(x, w, bias) }}"
+    check(graph, {"bias": [1, 2]}, expected=[np.float32([[[1, 1, 1], [2, 2, 2]]])])

@@ -74,12 +74,12 @@ def group_router(node, operands):
 
 
 def experts(node, operands):
-    """A token whose scores are not finite has no right experts."""
+    """A token that is not finite has no right experts, and ONNX Runtime's activations can lose its NaN."""
     x, scores = (operands[name] for name in node.input[:2])
     if node.op_type == "QMoE":
         node, operands = in_four_bits(node, operands)
     (y,) = OneNode(node, operands).run(None, operands)
-    is_finite = np.isfinite(scores).all(-1).reshape(x.shape[:-1])
+    is_finite = np.isfinite(x).all(-1) & np.isfinite(scores).all(-1).reshape(x.shape[:-1])
     return [masked(y, ~is_finite[..., None])]
 
 

@@ -18,6 +18,11 @@ Value without_empty_operands(const Op& op, Operands in) {
   const Shape& shape = op.output().shape();
   if (op.is(mil::pad)) return mil::full(mil::like(in[0], op.param("constant_val").real), shape);
   if (op.is(mil::matmul)) return mil::full(mil::like(in[0], 0), shape);
+  if (is_any(op, mil::conv, mil::conv_transpose, mil::linear)) {  // sums of nothing, and the bias
+    if (!in[2]) return mil::full(mil::like(in[0], 0), shape);
+    const auto rank = std::ssize(shape);
+    return mil::broadcast_to(mil::along_axis(in[2], op.is(mil::linear) ? rank - 1 : 1, rank), shape);
+  }
   mil::fail("Core ML has no empty tensors, and an operand of ", op.def->name, " is empty.");
 }
 
