@@ -6,6 +6,7 @@ import numpy as np
 from generated.growing import ANY, FLOATS, Unfit
 from generated.layer_moves import SINGLE, image, window
 from harness.layouts import GGML_FORMATS, NCHWC, block_size, fpq4_weight, ggml_table, has_kernel, runs_fpq4
+from harness.releases import released_before
 
 SHORT_FLOATS = (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2fnuz, ml_dtypes.float4_e2m1fn)
 ACTIVATIONS = {
@@ -129,6 +130,8 @@ def packed_table(g):
 
 
 def quantized_table(g):
+    if released_before(1, 32):  # they reject an index that is out of range
+        raise Unfit
     op = "com.microsoft.GatherBlockQuantized"
     dtype = g.one_of(np.uint8, ml_dtypes.int4, ml_dtypes.uint4, *SHORT_FLOATS * has_kernel(op, "float4e2m1"))
     shape, is_float = g.shape(g.integer(2, 3)), dtype in SHORT_FLOATS

@@ -17,3 +17,7 @@ def newest_opset():
 takes_control_flow = pytest.mark.skipif(
     released_before(1, 27), reason="this release gives a fused node none of the values that its bodies read"
 )
+
+needs_1_32 = pytest.mark.skipif(
+    released_before(1, 32), reason="this release lacks the form, or computes it otherwise"
+)

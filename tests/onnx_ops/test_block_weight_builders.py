@@ -7,6 +7,7 @@ from ml_dtypes import int4, uint4
 from harness import make_model, reference_outputs
 from harness.programs import kernels_of
 from harness.quantized import integers, normal, scales
+from harness.releases import needs_1_32
 
 NBITS = "com.microsoft.MatMulNBits"
 GATHER = "com.microsoft.GatherBlockQuantized"
@@ -111,6 +112,7 @@ def test_g_idx_must_name_a_block():
 @pytest.mark.parametrize(
     ("bits", "zeros"), [(4, None), (4, "packed"), (4, "float"), (8, "packed"), (2, None)]
 )
+@needs_1_32
 def test_level_4_is_as_exact_as_in_onnx_runtime(check, bits, zeros):
     constants = dict(zip("wsz", block_weight(256, 64, bits, 32, zeros), strict=True))
     constants = {name: value for name, value in constants.items() if value is not None}
@@ -158,6 +160,7 @@ def check_fused(check, outputs, fused, separate, constants):
 SKIP_NORM = "n, , , sum = com.microsoft.SkipSimplifiedLayerNormalization<epsilon = 0.5>(x, skip, gamma)"
 
 
+@needs_1_32
 def test_matmul_nbits_qkv(check):
     constants = projections(q=(64, 24), k=(64, 8), v=(64, 8)) | {"gamma": normal(64)}
     fused = f"""q, k, v, sum = {NBITS}Qkv<K = 64, Nq = 24, Nkv = 8, block_size = 32, epsilon = 0.5>(
@@ -168,6 +171,7 @@ def test_matmul_nbits_qkv(check):
 
 
 @pytest.mark.parametrize("normalised", [True, False])
+@needs_1_32
 def test_matmul_nbits_mlp(check, normalised):
     constants = projections(g=(64, 24), u=(64, 24)) | {"gamma": normal(64)}
     outputs, first, x = ("y, sum", "x, skip, gamma", "n") if normalised else ("y", "x, , ", "x")
@@ -179,6 +183,7 @@ def test_matmul_nbits_mlp(check, normalised):
 
 
 @pytest.mark.parametrize("empty", [None, "a", "b"])
+@needs_1_32
 def test_matmul_nbits_qlora(check, empty):
     constants = projections(w=(64, 24), a=(64, 5), b=(5, 24))
     if empty:
@@ -193,6 +198,7 @@ def test_matmul_nbits_qlora(check, empty):
 @pytest.mark.parametrize("with_zeros", [False, True])
 @pytest.mark.parametrize("gather_axis", [0, 1, -1])
 @pytest.mark.parametrize("quantize_axis", [0, 1, 2])
+@needs_1_32
 def test_gather_block_quantized_on_any_axes(check, quantize_axis, gather_axis, with_zeros):
     shape = [20, 32, 18]
     blocks = [2 if axis == quantize_axis else size for axis, size in enumerate(shape)]
@@ -207,6 +213,7 @@ def test_gather_block_quantized_on_any_axes(check, quantize_axis, gather_axis, w
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("width", [48, 40])
 @pytest.mark.parametrize("bits", [2, 4, 8])
+@needs_1_32
 def test_gather_block_quantized_from_packed_bytes(check_node, bits, width, dtype):
     data, zeros = integers(np.uint8, 30, width * bits // 8), integers(np.uint8, 30, -(-3 * bits // 8))
     inputs = data, np.array([29, -30, 4, -31]), scales(30, 3).astype(dtype), zeros

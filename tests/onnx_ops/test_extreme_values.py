@@ -12,7 +12,7 @@ import pytest
 from harness import assert_placed, make_model, open_session, reference_outputs, session_options
 from harness.checking import STRICT
 from harness.float64 import run_in_float64
-from harness.releases import newest_opset
+from harness.releases import needs_1_32, newest_opset
 
 UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid
     HardSwish LeakyRelu Log Mish Neg Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign
@@ -142,6 +142,7 @@ def test_the_mean_of_integers_whose_sum_overflows(check, backend, dtype, bits):
 @pytest.mark.parametrize(
     "call", ["ReduceL2(x, last)", "ReduceLogSum(x, last)", "ReduceLogSumExp(x, last)", "Pow(x, half)"]
 )
+@needs_1_32
 def test_integers_that_fp32_would_round_stay_off_core_ml(check, dtype, call):
     # 178482300 is just below e^19, and 67125248 just below 8193².
     x = np.array([[2**24 + 1, 0], [178482300, 0], [67125248, 2]], dtype)

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from harness.releases import needs_1_32
+
 IMAGE = (2, 3, 5, 6)
 BYTES = np.random.default_rng(0).integers(0, 256, (1, 5, 6, 4), np.uint8)
 
@@ -26,6 +28,7 @@ def test_operators_of_one_image(check_node, op, attributes):
     check_node(op, IMAGE, opset=9, **attributes)
 
 
+@needs_1_32
 def test_operators_with_further_inputs(check_node):
     check_node("DynamicSlice", IMAGE, [1, -4], [9, -1], [1, 3], opset=9)
     check_node("com.microsoft.ExpandDims", IMAGE, np.int32(-2), constants=[1])
@@ -50,6 +53,7 @@ def test_quantised_layers_with_channels_last(check_node):
 
 
 @pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+@needs_1_32
 def test_ngrams_are_counted_and_weighed(check, mode):
     graph = f"""(int32[3,40] x) => (float[3,6] y) {{
         y = TfIdfVectorizer<mode = "{mode}", min_gram_length = 1, max_gram_length = 3, max_skip_count = 2,

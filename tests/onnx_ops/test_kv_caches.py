@@ -7,10 +7,9 @@ import pytest
 from harness import assert_close, assert_placed, make_model, open_reference, open_session
 from harness.kv_caches import compare, run_shared
 from harness.quantized import normal
-from harness.releases import released_before
+from harness.releases import needs_1_32
 
 pytestmark = pytest.mark.kernels
-needs_1_32 = pytest.mark.skipif(released_before(1, 32), reason="this ONNX Runtime lacks the form")
 
 TYPES = {np.float32: "float", np.float16: "float16", np.int8: "int8", np.uint8: "uint8"}
 TABLES = {"cos": np.cos(normal(700, 8)), "sin": np.sin(normal(700, 8))}
@@ -152,6 +151,7 @@ BY_HEADS = {"keys": normal(4, 2, 24, 8), "values": normal(4, 2, 24, 8, seed=1)}
 
 
 @pytest.mark.parametrize("masked", [False, True])
+@needs_1_32
 def test_multi_head_attention(backend, masked):
     operands = f"q, k, v,, {'mask' * masked},, keys, values, past, beams"
     model = by_heads(
@@ -168,6 +168,7 @@ def test_multi_head_attention(backend, masked):
     compare(model, runs, BY_HEADS, backend)
 
 
+@needs_1_32
 def test_decoder_masked_attention(backend):
     attributes = "num_heads = 2, past_present_share_buffer = 1"
     model = by_heads(f"DecoderMaskedMultiHeadAttention<{attributes}>(q, k, v,,, keys, values, past)")

@@ -12,6 +12,7 @@ from harness.layouts import GGML_FORMATS, fpq4_weight, ggml_table, has_kernel, r
 from harness.padding import proving
 from harness.programs import kernels_of
 from harness.quantized import integers, normal, scales
+from harness.releases import needs_1_32
 from harness.stored_types import run_on_stored_types
 
 PACKED, BLOCKS = "com.microsoft.GatherPacked", "com.microsoft.GatherBlockQuantized"
@@ -96,6 +97,7 @@ def test_gather_packed_from_a_table_that_does_not_fit(shape, cause):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@needs_1_32
 def test_gather_block_quantized_from_any_table(seed):
     random = np.random.default_rng(seed)
     name = [*SHORT_FLOATS, "int4", "uint4", "uint8"][seed % 8]
@@ -127,6 +129,7 @@ def test_only_the_chosen_rows_of_short_floats_are_decoded():
     assert "gather_coded" in kernels_of(model, initializers=constants)
 
 
+@needs_1_32
 def test_gather_block_quantized_from_bytes_that_are_fed(check_node):
     operands = integers(np.uint8, 9, 20), np.array([8, -9, 9]), scales(9, 3), integers(np.uint8, 9, 2)
     check_node(BLOCKS, *operands, block_size=16)

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from harness.releases import released_before
-
-needs_1_32 = pytest.mark.skipif(released_before(1, 32), reason="older releases may differ on this form")
+from harness.releases import needs_1_32
 
 
 @pytest.mark.parametrize(("opset", "outputs"), [(7, [1] * 5), (9, [1] * 5), (9, [1, 1, 1, 0, 0])])
@@ -40,6 +38,7 @@ def test_quantized_attention_does_not_rotate(check_node):
 
 
 @pytest.mark.parametrize("mode", ["TF", "TFIDF"])
+@needs_1_32
 def test_ngrams_that_share_a_column_keep_their_own_weights(check, mode):
     text = f"""(int64[2,30] x) => (float[2,2] y) {{
         y = TfIdfVectorizer<mode = "{mode}", min_gram_length = 1, max_gram_length = 1, max_skip_count = 0,

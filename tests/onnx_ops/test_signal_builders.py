@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from harness import make_model, reference_outputs
-from harness.releases import released_before
+from harness.releases import needs_1_32, released_before
 
 
 def scalar(value):
@@ -15,6 +15,7 @@ def test_dft_on_a_middle_axis(check_node, parts, inverse):
     check_node("DFT", (2, 12, 3, parts), None, scalar(1), inverse=inverse, tolerance=1e-4)
 
 
+@needs_1_32
 def test_dft_of_an_empty_signal_is_empty(check_node):
     check_node("DFT", (3, 0, 1), None, scalar(1))
 

@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 import onnxruntime_ep_coreml as coreml
 from harness import assert_placed, make_model, open_reference, open_session, session_options
-from harness.releases import released_before
+from harness.releases import needs_1_32, released_before
 from harness.stored_types import run_on_stored_types
 
 FLOAT8 = [
@@ -80,12 +80,14 @@ def test_without_saturation_floats_overflow_as_onnx_says(check, dtype):
 
 @pytest.mark.parametrize("saturate", [0, 1])
 @pytest.mark.parametrize("mode", ["up", "down", "nearest"])
+@needs_1_32
 def test_powers_of_two_round_in_each_mode(mode, saturate):
     x = awkward_floats()
     assert_same(f'y = Cast<to = 24, saturate = {saturate}, round_mode = "{mode}">(x)', {"x": x})
 
 
 @pytest.mark.parametrize("dtype", [*FLOAT8, ml_dtypes.float8_e8m0fnu])
+@needs_1_32
 def test_every_code_is_decoded(dtype):
     assert_same("y = Cast<to = 1>(x)", {"x": np.arange(256, dtype=np.uint8).view(dtype)})
 
@@ -161,6 +163,7 @@ def test_functions_of_doubles_hold_over_their_range(check, op, function):
 @pytest.mark.parametrize(
     "node", ["ReduceL2(x, axes)", "ReduceLogSum(x, axes)", "ReduceLogSumExp(x, axes)", "Pow(x, power)"]
 )
+@needs_1_32
 def test_roots_and_logarithms_of_integers_are_those_of_doubles(check, dtype, node):
     graph = (
         f"({dtype}[50,3] x) => ({dtype}[] y) <int64[1] axes = {{1}}, float power = {{0.5}}> {{ y = {node} }}"
