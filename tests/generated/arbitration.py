@@ -51,7 +51,8 @@ def opinions(node, operands, results, allowed):
     """Each says, for each result, where it is right."""
     reference = OneNode(node, operands)
     yield map(agreement, results, reference.run(None, operands), allowed)
-    yield by_non_finite_operands(node, operands, reference, results, max(allowed))
+    for mark in (lambda x: ~np.isfinite(x), np.isnan):  # the second leaves a mask its -inf
+        yield by_non_finite_operands(node, operands, reference, results, max(allowed), mark)
     yield by_limit(node, operands, reference, results, max(allowed))
     yield by_overflow(node, operands, reference, results)
     if truth := truth_of(node, operands):

@@ -14,6 +14,7 @@ import mmap
 import multiprocessing
 import pickle
 import random
+import resource
 import signal
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ from generated.shrinking import shrunk
 from generated.trials import MOVES, judge, trials_of
 
 COUNTED = "graphs on the CPU"
+MEMORY = 4 << 30  # a varied shape can ask for billions of elements, which would look like a hang
 PATIENCE = 20  # seconds, after which a hang ends the child and counts as a crash
 
 
@@ -55,6 +57,7 @@ def work(ledger, seed, graphs, moves, status):
         status[:] = f"{seed} {number} {who}".encode().ljust(len(status))
         signal.alarm(PATIENCE)
 
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     while graphs > 0:
         counts, faults, number = collections.Counter(), [], 0
         announce("ONNX Runtime")

@@ -70,9 +70,9 @@ def reading(operands, reference, marks):
     ]
 
 
-def by_non_finite_operands(node, operands, reference, results, tolerance):
+def by_non_finite_operands(node, operands, reference, results, tolerance, mark):
     """For each result on the provider, where it is right. `reference` is the node on ONNX Runtime."""
-    marks = {name: ~np.isfinite(x) for name, x in operands.items() if is_spoilt(x)}
+    marks = {name: mark(x) for name, x in operands.items() if is_spoilt(x) and mark(x).any()}
     data = LOSING_NAN.get(node.op_type, LOSING_NAN.get(f"{node.domain}.{node.op_type}"))
     if not marks or not (data is not None or node.op_type in SUMS or node.domain):
         return None
