@@ -15,17 +15,18 @@ using runtime::Staging;
 using Arrays = Call::Arrays;
 using Types = std::vector<mil::Type>;
 
-py::dtype numpy_dtype(mil::DType dtype) {
-  if (is_float(dtype)) return py::dtype(dtype == mil::DType::fp32 ? "f" : "e");
-  return py::dtype(to_text(dtype));
+// A constant output may have a type that NumPy lacks. It travels as a vector of bytes.
+py::array new_array(const mil::Type& type) {
+  if (mil::is_storage(type.dtype) || mil::bits_of(type.dtype) < 8)
+    return py::array_t<uint8_t>(static_cast<py::ssize_t>(type.bytes()));
+  const std::string name =
+      is_float(type.dtype) ? mil::text("f", mil::size_of(type.dtype)) : mil::text(type.dtype);
+  return {py::dtype(name), py::array::ShapeContainer(type.shape.begin(), type.shape.end())};
 }
 
 Arrays new_arrays(const Types& types) {
   Arrays arrays;
-  for (const mil::Type& type : types) {
-    arrays.emplace_back(numpy_dtype(type.dtype),
-                        py::array::ShapeContainer(type.shape.begin(), type.shape.end()));
-  }
+  for (const mil::Type& type : types) arrays.push_back(new_array(type));
   return arrays;
 }
 

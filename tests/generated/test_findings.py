@@ -1,9 +1,14 @@
 """What generated graphs have found."""
 
-import numpy as np
-import pytest
+import ctypes
 
-from harness import assert_placed, make_model, open_session
+import ml_dtypes
+import numpy as np
+import onnxruntime as ort
+import pytest
+from onnx import numpy_helper
+
+from harness import assert_placed, make_model, open_session, session_options
 from harness.releases import released_before, takes_control_flow
 
 
@@ -224,3 +229,18 @@ def test_a_query_whose_bias_hides_every_key_gives_zeros(check, count):
 def test_a_convolution_over_no_channels_is_its_bias(check, op, weight):
     graph = f"(float[1,0,3] x, float[{weight}] w, float[2] bias) => (y) {{ y = {op}(x, w, bias) }}"
     check(graph, {"bias": [1, 2]}, expected=[np.float32([[[1, 1, 1], [2, 2, 2]]])])
+
+
+@pytest.mark.parametrize("dtype", [np.float64, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4])
+def test_a_constant_output_may_have_a_type_that_core_ml_lacks(backend, dtype):
+    weight = np.arange(6).reshape(2, 3).astype(dtype)
+    model = make_model(
+        "(float[2,2] x) => (y, t) { y = MatMul(x, x)  t = Transpose(w) }", initializers={"w": weight}
+    )
+    session = open_session(model, session_options(optimize=False), Backend=backend, CompileMode="Blocking")
+    assert_placed(session)
+    x = ort.OrtValue.ortvalue_from_numpy(np.ones((2, 2), np.float32))
+    expected = numpy_helper.from_array(weight.T).raw_data
+    for _ in range(2):
+        y, turned = session.run_with_ort_values(None, {"x": x})
+        assert (y.numpy() == 2).all() and ctypes.string_at(turned.data_ptr(), len(expected)) == expected
