@@ -117,8 +117,7 @@ def forbidden_operator(make_case, error):
         case = make_case()
         named = (node for node in case.model.graph.node if f"({node.op_type})" in error)
         return next((node.op_type for node in named if is_forbidden(node, case.values)), None)
-    except (
-        Fail
-    ) as refusal:  # ONNX Runtime applies the schemas, those of other domains too, once it knows the shapes
+    except Fail as refusal:
+        # ONNX Runtime applies the schemas, those of other domains too, once it knows the shapes.
         found = re.search(r"Op \((\w+)\) \[ShapeInferenceError\]", str(refusal))
         return found[1] if found and f"({found[1]})" in error else None

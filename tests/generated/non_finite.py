@@ -87,9 +87,8 @@ def by_non_finite_operands(node, operands, reference, results, tolerance, mark):
         is_right = ~np.isfinite(actual) & ~np.isfinite(expected)
         is_right |= ~is_read & are_near(actual, clean, tolerance)
         if node.op_type == "GroupQueryAttention" and not has_nan:
-            is_right |= np.isnan(expected) & (
-                actual == 0
-            )  # for scores of -inf, ONNX Runtime's kernels give either
+            # For scores of -inf, ONNX Runtime's kernels give either.
+            is_right |= np.isnan(expected) & (actual == 0)
         is_in_changed_row = np.atleast_1d(expected != clean).any(-1, keepdims=True) & (data is not None)
         return is_right | (np.isnan(actual) & may_give_nan & (is_read | is_in_changed_row | in_weights))
 

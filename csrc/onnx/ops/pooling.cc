@@ -16,8 +16,8 @@ namespace {
 struct Pool : Window {
   Ints overhang;  // laid out as `pad` is
   Shape sizes;    // of the output
-  Ints skipped,
-      cut;  // by axis, the elements before the first window, and those at the end that count as padding
+  Ints skipped;   // by axis, the elements before the first window
+  Ints cut;       // by axis, the elements at the end that count as padding
 
   bool needs_slices() const { return dilations != Ints(axes(), 1) || axes() > kMaxWindowAxes; }
   Value without_skipped(Value x) const {

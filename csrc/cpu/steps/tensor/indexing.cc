@@ -122,19 +122,13 @@ void merge(std::byte* targets, const std::byte* updates, int64_t count) {
   for (int64_t i = 0; i < count; ++i) to[i] = Combine()(to[i], from[i]);
 }
 
-template <class T>
-bool is_nan(T x) {
-  if constexpr (std::is_floating_point_v<T>) return std::isnan(x);
-  return false;
-}
-
 // Sums and products use the unsigned type, which wraps.
 template <class T, class Wrapping>
 Merge arithmetic_merge(std::string_view mode) {
   if (mode == "add") return merge<Wrapping, std::plus<Wrapping>>;
   if (mode == "mul") return merge<Wrapping, std::multiplies<Wrapping>>;
-  if (mode == "max") return merge<T, decltype([](T a, T b) { return is_nan(b) ? b : std::max(a, b); })>;
-  return merge<T, decltype([](T a, T b) { return is_nan(b) ? b : std::min(a, b); })>;
+  if (mode == "max") return merge<T, decltype([](T a, T b) { return std::isnan(b) ? b : std::max(a, b); })>;
+  return merge<T, decltype([](T a, T b) { return std::isnan(b) ? b : std::min(a, b); })>;
 }
 
 Merge merge_for(std::string_view mode, DType dtype) {
