@@ -8,7 +8,7 @@ import onnxruntime as ort
 import pytest
 from onnx import numpy_helper
 
-from harness import assert_placed, make_model, open_session, session_options
+from harness import assert_placed, make_model, open_session, open_whole, session_options
 from harness.releases import released_before, takes_control_flow
 
 
@@ -208,7 +208,7 @@ def test_experts_in_the_shapes_of_older_models(check, activation, columns):
 def test_empty_parts_cannot_fill_a_concatenation():
     model = make_model("(float[] a, float[] b) => (y) { y = Concat<axis = 1>(a, b) }")
     with pytest.raises(Exception, match=r"all empty, and cannot fill \[1, 7\]"):
-        open_session(model).run(None, {"a": np.ones((1, 0), np.float32), "b": np.ones((0, 7), np.float32)})
+        open_whole(model).run(None, {"a": np.ones((1, 0), np.float32), "b": np.ones((0, 7), np.float32)})
 
 
 @pytest.mark.skipif(released_before(1, 32), reason="older releases give NaN")

@@ -3,7 +3,14 @@
 from harness.checking import assert_close, check, reference_outputs
 from harness.models import make_feeds, make_model
 from harness.processes import run_python
-from harness.sessions import assert_placed, open_reference, open_session, placement, session_options
+from harness.sessions import (
+    assert_placed,
+    open_reference,
+    open_session,
+    open_whole,
+    placement,
+    session_options,
+)
 
 __all__ = [
     "assert_close",
@@ -13,6 +20,7 @@ __all__ = [
     "make_model",
     "open_reference",
     "open_session",
+    "open_whole",
     "placement",
     "reference_outputs",
     "run_python",

@@ -73,3 +73,10 @@ def assert_placed(session, partitions=1, left=()):
     assert set(found.left) <= set(left), f"Nodes stayed with ONNX Runtime: {reasons or found.left}"
     count = len(found.partitions)
     assert count > 0 if partitions is None else count == partitions, f"The partitions are {found.partitions}"
+
+
+def open_whole(model, settings=None, **options):
+    """A session whose every node is in the provider's one partition."""
+    session = open_session(model, settings, **options)
+    assert_placed(session)
+    return session

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import make_feeds, make_model, open_session
+from harness import make_feeds, make_model, open_whole
 
 OP = "com.microsoft.AttnLSTM"
 WEIGHTS = [1, 2, 3, 7, 8, 9, 10, 13]
@@ -67,4 +67,4 @@ def test_empty_input_gives_empty_output(check, steps, batch):
 def test_invalid_input_is_an_error(width, length, message):
     model = make_model(GRAPH)
     with pytest.raises(Exception, match=message):
-        open_session(model).run(None, make_feeds(model, {"w": [[[1] * width] * 4], "n": [length]}))
+        open_whole(model).run(None, make_feeds(model, {"w": [[[1] * width] * 4], "n": [length]}))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import make_feeds, make_model, open_session
+from harness import make_feeds, make_model, open_whole
 from harness.releases import takes_control_flow
 
 pytestmark = takes_control_flow
@@ -43,4 +43,4 @@ def test_the_body_sees_neither_padding_nor_a_state_past_the_end(check):
 def test_a_length_out_of_range_is_an_error(length):
     model = make_model(scan(lengths=True), opset=8)
     with pytest.raises(Exception, match="last row of a sequence"):
-        open_session(model).run(None, make_feeds(model, {"n": [length]}))
+        open_whole(model).run(None, make_feeds(model, {"n": [length]}))

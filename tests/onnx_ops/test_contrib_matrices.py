@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import make_feeds, make_model, open_session
+from harness import make_feeds, make_model, open_whole
 
 
 def invertible(random, *shape):
@@ -48,7 +48,7 @@ def test_inverses_of_sizes_around_a_panel(check, name, dtype, tolerance):
 
 
 def test_a_singular_matrix_spoils_only_its_own_inverse():
-    session = open_session("(float[2,2,2] x) => (float[2,2,2] y) { y = com.microsoft.Inverse(x) }")
+    session = open_whole("(float[2,2,2] x) => (float[2,2,2] y) { y = com.microsoft.Inverse(x) }")
     (y,) = session.run(None, {"x": np.float32([[[1, 2], [2, 4]], [[2, 0], [0, 4]]])})
     assert not np.isfinite(y[0]).any()
     assert y[1].tolist() == [[0.5, 0], [0, 0.25]]
@@ -60,4 +60,4 @@ def test_a_singular_matrix_spoils_only_its_own_inverse():
 def test_matrices_that_do_not_fit_are_an_error(node, message):
     model = make_model(f"(float[A,B] x, float[C,D] z) => (float[?,?] y) {{ y = com.microsoft.{node} }}")
     with pytest.raises(Exception, match=message):
-        open_session(model).run(None, make_feeds(model, {"x": np.ones((3, 2), np.float32)}))
+        open_whole(model).run(None, make_feeds(model, {"x": np.ones((3, 2), np.float32)}))

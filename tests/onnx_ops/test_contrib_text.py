@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import make_feeds, make_model, open_session
+from harness import make_feeds, make_model, open_whole
 
 EMBEDDING = "com.microsoft.WordConvEmbedding"
 BLOCK = "com.microsoft.NGramRepeatBlock"
@@ -58,4 +58,4 @@ def test_only_a_banned_token_must_have_a_score(check):
 def test_invalid_input_is_an_error(graph, feeds, message):
     model = make_model(graph)
     with pytest.raises(Exception, match=message):
-        open_session(model).run(None, make_feeds(model, feeds))
+        open_whole(model).run(None, make_feeds(model, feeds))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import make_feeds, make_model, open_session
+from harness import make_feeds, make_model, open_whole
 
 TRANSPOSED = "com.microsoft.ConvTransposeWithDynamicPads"
 MASKED_POOL = "com.microsoft.MaxpoolWithMask"
@@ -27,7 +27,7 @@ def test_invalid_dynamic_pads_are_an_error(pads, message):
         f"(float[1,1,3] x, float[1,1,3] w, int64[N] p) => (float[1,1,?] y) {{ y = {TRANSPOSED}(x, w, p) }}"
     )
     with pytest.raises(Exception, match=message):
-        open_session(model).run(None, make_feeds(model, {"p": pads}))
+        open_whole(model).run(None, make_feeds(model, {"p": pads}))
 
 
 def test_a_masked_window_ends_at_its_first_zero_and_skips_nan(check_node):
@@ -62,4 +62,4 @@ def test_a_mask_of_another_size_is_an_error():
     model = make_model(f"""(float[1,1,4] x, int32[1,1,N] m) => (float[1,1,3] y) {{
         y = {MASKED_POOL}<kernel_shape = [2]>(x, m) }}""")
     with pytest.raises(Exception, match=r"the mask int32\[1, 1, 3\] does not suit"):
-        open_session(model).run(None, make_feeds(model))
+        open_whole(model).run(None, make_feeds(model))

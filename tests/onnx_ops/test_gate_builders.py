@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from harness import assert_placed, make_model, open_reference, open_session, session_options
+from harness import make_model, open_reference, open_whole, session_options
 from harness.releases import released_before
 from harness.stored_types import run_on_stored_types
 
@@ -73,8 +73,7 @@ def test_bfloat16_rounds_as_in_onnx_runtime(node, shapes):
     model.graph.input.extend(
         helper.make_tensor_value_info(name, TensorProto.BFLOAT16, x.shape) for name, x in feeds.items()
     )
-    session = open_session(model, session_options(optimize=False), Backend="CPU")
-    assert_placed(session)
+    session = open_whole(model, session_options(optimize=False), Backend="CPU")
     (ours,), (theirs,) = (run_on_stored_types(each, feeds) for each in (session, open_reference(model)))
     assert ours.tobytes() == theirs.tobytes()
 
@@ -96,7 +95,7 @@ def test_a_wrong_shape_is_named(node, shapes, message):
     inputs = ", ".join(f"float[] {name}" for name in feeds)
     model = make_model(f"({inputs}) => (float[] y) {{ y = com.microsoft.{node}({', '.join(feeds)}) }}")
     with pytest.raises(Exception, match=message):
-        open_session(model, Backend="CPU").run(None, feeds)
+        open_whole(model, Backend="CPU").run(None, feeds)
 
 
 @pytest.mark.parametrize("position", [-1, 4])
@@ -105,4 +104,4 @@ def test_a_multimodal_position_outside_the_tables_is_an_error(position):
         y = com.microsoft.MRotaryEmbedding<mrope_section = [1, 1, 1]>(x, at, table, table) }""")
     feeds = {"x": normal(1, 1, 1, 6), "at": np.int64([[[0]], [[1]], [[position]]]), "table": normal(4, 3)}
     with pytest.raises(Exception, match=f"position {position} is out of range"):
-        open_session(model, Backend="CPU").run(None, feeds)
+        open_whole(model, Backend="CPU").run(None, feeds)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import make_feeds, make_model, open_session
+from harness import make_feeds, make_model, open_whole
 from harness.releases import released_before
 
 pytestmark = pytest.mark.skipif(released_before(1, 32), reason="ONNX Runtime lacks the operator")
@@ -61,4 +61,4 @@ def test_sizes_that_do_not_fit_are_an_error(experts, biases, message):
     )
     feeds = make_feeds(model, {"x": np.zeros((2, experts), np.float32), "b": np.zeros(biases, np.float32)})
     with pytest.raises(Exception, match=message):
-        open_session(model).run(None, feeds)
+        open_whole(model).run(None, feeds)

@@ -10,7 +10,7 @@ from harness import (
     make_feeds,
     make_model,
     open_reference,
-    open_session,
+    open_whole,
     reference_outputs,
     session_options,
 )
@@ -86,7 +86,7 @@ def optimised(tmp_path):
 
 def work_of(model):
     """The ops of the program with the sizes of their results, in any order."""
-    session = open_session(model, session_options(optimize=False))
+    session = open_whole(model, session_options(optimize=False))
     program = core_session(session).program(0, {name: x.shape for name, x in make_feeds(model).items()})
     return sorted((op.name, np.prod(op.outputs[0].shape)) for op in program.ops if op.name != "reshape")
 
@@ -128,11 +128,11 @@ def test_a_compiled_model_records_the_block_size(optimised, tmp_path):
     settings = session_options(optimize=False)
     for key, value in {"enable": "1", "embed_mode": "1", "file_path": str(path)}.items():
         settings.add_session_config_entry(f"ep.context_{key}", value)
-    open_session(saved, settings)
+    open_whole(saved, settings)
     assert b"__block_size" in path.read_bytes()
     feeds = make_feeds(saved)
     assert_close(
-        open_session(str(path)).run(None, feeds)[0], reference_outputs(saved, [feeds])[0][0], atol=1e-4
+        open_whole(str(path)).run(None, feeds)[0], reference_outputs(saved, [feeds])[0][0], atol=1e-4
     )
 
 
@@ -221,7 +221,7 @@ def test_random_convolutions(check, seed):
 def test_shapes_that_do_not_fill_blocks_are_errors(op, shapes, attributes, cause):
     model = one_node(op, *shapes, **attributes)
     with pytest.raises(ort.capi.onnxruntime_pybind11_state.Fail, match=cause):
-        open_session(model, session_options(optimize=False)).run(None, make_feeds(model))
+        open_whole(model, session_options(optimize=False)).run(None, make_feeds(model))
 
 
 @pytest.mark.parametrize("op", [f"{NCHWC}.Conv", "com.microsoft.FusedConv"])
@@ -237,7 +237,7 @@ def test_rarer_activations(check, op, activation):
 def test_one_program_serves_a_class_of_sizes(optimised, name):
     saved = optimised(network(NETWORKS[name], "1, 3, 5, w"))
     with proving() as proof:
-        session = open_session(saved, Backend="Simulator")
+        session = open_whole(saved, Backend="Simulator")
         for width in range(4, 9):
             session.run(None, {"x": normal(1, 3, 5, width)})
     assert proof.smaller and not proof.refusals

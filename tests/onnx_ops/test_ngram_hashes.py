@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from harness import make_feeds, make_model, open_session
+from harness import make_feeds, make_model, open_whole
 from harness.releases import released_before
 
 pytestmark = pytest.mark.skipif(
@@ -96,7 +96,7 @@ def test_random_packed_requests(check, seed):
 def test_invalid_input_is_an_error(feeds, message):
     model = make_model(GRAPH)
     with pytest.raises(Exception, match=message):
-        open_session(model).run(None, make_feeds(model, {"sizes": [5, 7], "starts": [0, 3]} | feeds))
+        open_whole(model).run(None, make_feeds(model, {"sizes": [5, 7], "starts": [0, 3]} | feeds))
 
 
 @pytest.mark.parametrize("offset", [-1, 2**31 - 5])
@@ -105,4 +105,4 @@ def test_an_offset_that_leaves_the_ids_of_a_batch_is_an_error(offset):
         y = com.microsoft.NGramHashMapping<max_ngram_size = 2, n_head_per_ngram = 1, pad_id = 0>(
             x, m, sizes, "", offsets) }""")
     with pytest.raises(Exception, match="negative or overflowing head_offsets"):
-        open_session(model).run(None, make_feeds(model, {"sizes": [5], "offsets": [offset]}))
+        open_whole(model).run(None, make_feeds(model, {"sizes": [5], "offsets": [offset]}))

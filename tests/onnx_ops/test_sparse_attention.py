@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_coreml as coreml
-from harness import assert_close, make_model, open_reference, open_session
+from harness import assert_close, make_model, open_reference, open_whole
 from harness.kv_caches import compare, run_shared
 from harness.quantized import normal
 from harness.releases import released_before
@@ -85,7 +85,7 @@ def test_entries_of_different_lengths_give_what_each_does_alone(backend, count, 
         "lengths": np.int32(lengths),
     }
     past = {name: normal(2, GROUPS, 12, DEPTH, seed=i) for i, name in enumerate(["keys", "values"])}
-    y = open_session(model, backend=backend).run(None, feeds | past)[0]
+    y = open_whole(model, backend=backend).run(None, feeds | past)[0]
     for entry, length in enumerate(lengths):
         alone = {name: feeds[name][[entry], :length] for name in "qkv"}
         alone |= {"total": np.array(length, np.int32), "lengths": np.int32([length])}
@@ -94,7 +94,7 @@ def test_entries_of_different_lengths_give_what_each_does_alone(backend, count, 
 
 
 def test_one_program_serves_many_tokens():
-    session = open_session(sparse_attention(16, compressed(np.eye(8, dtype=bool)[None])))
+    session = open_whole(sparse_attention(16, compressed(np.eye(8, dtype=bool)[None])))
     cache = caches(300)
     for feeds in generation([5] + [1] * 20):
         run_shared(session, feeds, cache)
@@ -118,4 +118,4 @@ def test_invalid_layouts_and_lengths_are_an_error(change, message):
     feeds = next(generation([3])) | compressed(np.eye(2, dtype=bool)[None]) | caches(8)
     feeds |= {name: np.array(value, np.int32) for name, value in change.items()}
     with pytest.raises(Exception, match=message):
-        open_session(sparse_attention(4)).run(None, feeds)
+        open_whole(sparse_attention(4)).run(None, feeds)

@@ -86,6 +86,7 @@ def test_only_stored_elements_count(values, places):
 )
 def test_a_matrix_that_does_not_fit_is_an_error(sparse, message):
     session = open_session(with_sparse_input(ALONE), Backend="CPU")
+    assert_placed(session)
     with pytest.raises((Fail, RuntimeError), match=message):
         run(session, sparse(np.float32([1])), np.eye(2, dtype=np.float32))
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from harness import make_model, open_session
+from harness import make_model, open_whole
 from harness.models import make_feeds
 from harness.padding import proving
 from harness.programs import kernels_of
@@ -68,7 +68,7 @@ def test_the_plan_does_not_grow_with_the_tokens():
 def test_padding_leaves_the_state_alone():
     model = make_model(SYMBOLIC)
     with proving() as proof:
-        session = open_session(model, Backend="Simulator")
+        session = open_whole(model, Backend="Simulator")
         for batch, length in [(1, 5), (2, 9), (3, 6), (1, 1), (2, 7)]:
             session.run(None, make_feeds(model, {"q": uniform(-1, 1, batch, length, 8)}))
     assert proof.smaller
@@ -81,7 +81,7 @@ def test_padding_leaves_the_state_alone():
 def test_past_and_present_may_be_one_buffer(length):
     model = make_model(SYMBOLIC)
     session, feeds = (
-        open_session(model, Backend="CPU"),
+        open_whole(model, Backend="CPU"),
         make_feeds(model, {"q": uniform(-1, 1, 2, length, 8)}),
     )
     expected = session.run(None, feeds)
@@ -135,7 +135,7 @@ def test_causal_convolution_of_packed_sequences(check_node):
 def test_offsets_are_data_and_must_rise_through_all_tokens(check, model):
     check(model, [{"offsets": [0, 1, 2, 4]}, {"offsets": [0, 4, 4, 4]}], backends=["CPU"])
     model = make_model(model)
-    session = open_session(model, Backend="CPU")
+    session = open_whole(model, Backend="CPU")
     for offsets, message in [
         ([1, 2, 3, 4], "first sequence offset 1"),
         ([0, 3, 2, 4], "sequence length -1"),
